@@ -1,0 +1,1 @@
+"""What sits on the features and trains by gradient."""

@@ -1,0 +1,1 @@
+"""The classifier, the aligner, and what an experiment needs around them."""

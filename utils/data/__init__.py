@@ -1,0 +1,1 @@
+"""Data sets, their split into tasks, and the way from files to batches."""

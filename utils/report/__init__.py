@@ -1,0 +1,1 @@
+"""What a run tells: metrics, log lines, results.json, tables and plots."""
