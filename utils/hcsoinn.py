@@ -1,0 +1,249 @@
+"""HC-SOINN, the classifier of section 4.1 and Algorithm 1. The mathematics is in `utils/topology`."""
+
+from collections.abc import Iterator, Mapping
+from numbers import Integral, Real
+from typing import Any, ClassVar, Self, TypeVar
+
+import numpy as np
+import torch
+from numpy.typing import ArrayLike
+from sklearn.base import BaseEstimator, ClassifierMixin
+from sklearn.utils._param_validation import Interval, StrOptions
+from sklearn.utils.validation import check_is_fitted, validate_data
+
+from hcsoinn.utils.topology.clustering import LINKAGES
+from hcsoinn.utils.topology.inputs import as_features, as_queries, as_shifts, rows_by_label, to_host
+from hcsoinn.utils.topology.manifold import Manifold, grow, shift
+from hcsoinn.utils.topology.refinement import REFINEMENTS
+from hcsoinn.utils.topology.scoring import Prototypes, dual_views, stack_prototypes
+from hcsoinn.utils.topology.threads import one_blas_thread
+
+Matrix = TypeVar("Matrix", np.ndarray, torch.Tensor)  # scores are of the same kind as the features
+
+
+class HCSOINN(ClassifierMixin, BaseEstimator):
+    """A class-incremental classifier that keeps, for each class, a mean and a graph of nodes on the unit sphere.
+
+    A class's features are clustered (Eq. 4), the clusters are refined into nodes (Eq. 5 and 6), and a query x scores
+
+        S(x, c) = α cos(x, μ_c) + (1 − α) max_v cos(x, v)        (Eq. 7)
+
+    Features are [n, width] arrays or tensors. Tensors are scored on their device, in float32 or better.
+    A call that raises leaves the classifier as it was.
+
+    Parameters
+    ----------
+    alpha : float in [0, 1], default=0.5
+        The weight of the class mean in Eq. 7. At 1 this is the nearest-class-mean classifier.
+    k_init : int or None, default=60
+        The most clusters that a class is cut into. None keeps every sample.
+    age_max : int, default=20
+        Edges older than this are cut.
+    passes : int, default=1
+        Passes of refinement, T_soinn in Algorithm 1.
+    prune_degree : int, default=1
+        After each pass of the published refinement, nodes with at most this many edges are deleted.
+    refinement : {"published", "printed", "none"}, default="published"
+        The procedure behind the paper's figures, whose signals are the clusters; Algorithm 1 as printed, whose
+        signals are the samples and which deletes only isolated nodes; or a node for every cluster.
+    linkage : {"average", "complete", "single", "weighted"}, default="average"
+        SciPy's linkage method, on cosine distances.
+
+    Attributes
+    ----------
+    classes_ : [classes]
+        The labels seen so far, sorted. Columns of scores and the arrays below follow this order.
+    means_ : [classes, width]
+        The means of the raw features.
+    nodes_, raw_nodes_ : [all nodes, width]
+        The nodes, grouped by class: at unit length, and at the scale of the features.
+    edges_ : [all edges, 2]
+        Pairs of rows of `nodes_`.
+    n_nodes_, n_clusters_ : [classes]
+        The number of nodes, and of clusters before refinement.
+    manifolds_ : dict
+        Each label's own arrays, so that learning a class copies no other. The arrays above are gathered from these
+        on each access.
+
+    Examples
+    --------
+    >>> from hcsoinn import HCSOINN
+    >>> head = HCSOINN().partial_fit([[1.0, 0.1], [1.0, -0.1]], ["east", "east"])
+    >>> head = head.partial_fit([[0.1, 1.0], [-0.1, 1.0]], ["north", "north"])
+    >>> head.predict([[0.2, 3.0], [5.0, 1.0]]).tolist()
+    ['north', 'east']
+    """
+
+    _parameter_constraints: ClassVar[dict[str, list]] = {
+        "alpha": [Interval(Real, 0, 1, closed="both")],
+        "k_init": [Interval(Integral, 1, None, closed="left"), None],
+        "age_max": [Interval(Integral, 1, None, closed="left")],
+        "passes": [Interval(Integral, 1, None, closed="left")],
+        "prune_degree": [Interval(Integral, 0, None, closed="left")],
+        "refinement": [StrOptions(set(REFINEMENTS))],
+        "linkage": [StrOptions(set(LINKAGES))],
+    }
+
+    classes_: np.ndarray
+    manifolds_: dict[Any, Manifold]
+    _prototypes: dict[tuple[torch.device, torch.dtype], Prototypes]  # stacked on first use, dropped on any change
+
+    def __init__(
+        self,
+        alpha: float = 0.5,
+        k_init: int | None = 60,
+        age_max: int = 20,
+        passes: int = 1,
+        prune_degree: int = 1,
+        refinement: str = "published",
+        linkage: str = "average",
+    ) -> None:
+        self.alpha = alpha
+        self.k_init = k_init
+        self.age_max = age_max
+        self.passes = passes
+        self.prune_degree = prune_degree
+        self.refinement = refinement
+        self.linkage = linkage
+
+    def fit(self, X: ArrayLike, y: ArrayLike) -> Self:
+        """Forget everything, and learn features X [n, width] with labels y [n]."""
+        return self._learn(X, y, None, afresh=True)
+
+    def partial_fit(self, X: ArrayLike, y: ArrayLike, classes: ArrayLike | None = None) -> Self:
+        """Learn new classes, or more samples of known ones. Other classes stay as they are.
+
+        New samples of a known class are merged into its clusters, which are then refined afresh. `classes` is never
+        needed; where it is given, a label outside it is refused.
+        """
+        return self._learn(X, y, classes, afresh=not hasattr(self, "classes_"))
+
+    def move(self, shifts: Mapping[Any, ArrayLike]) -> Self:
+        """Follow a drift of the features, given for each label that moves as one shift a node, [its nodes, width].
+
+        Raw nodes move by their shifts (Eq. 10), the mean by the mean shift, and each cluster with its nearest node.
+        """
+        moved = {}
+        with one_blas_thread():
+            for label, given in shifts.items():
+                manifold = self.manifold(label)
+                moved[label] = shift(manifold, as_shifts(given, manifold.raw_nodes.shape))
+        return self._store(moved)
+
+    def predict(self, X: ArrayLike) -> np.ndarray:
+        """The label with the highest score (Eq. 8), [n]. Always an array, since labels may be strings."""
+        best = torch.cat([scores.argmax(dim=1) for scores in self._scores(X)])
+        return self.classes_[best.numpy(force=True)]
+
+    def decision_function(self, X: Matrix) -> Matrix:
+        """`class_scores`, except that with two classes it is the second's lead over the first, [n]."""
+        scores = self.class_scores(X)
+        return scores[:, 1] - scores[:, 0] if len(self.classes_) == 2 else scores
+
+    def class_scores(self, X: Matrix) -> Matrix:
+        """S(x, c) of Eq. 7, [n, classes]."""
+        return _like(X, torch.cat(list(self._scores(X))))
+
+    def views(self, X: Matrix) -> tuple[Matrix, Matrix]:
+        """The two cosines of Eq. 7, each [n, classes]: to the class mean, and to the class's nearest node."""
+        to_mean, to_node = zip(*self._views(X), strict=True)
+        return _like(X, torch.cat(to_mean)), _like(X, torch.cat(to_node))
+
+    def manifold(self, label: Any) -> Manifold:
+        """The mean, nodes, edges and clusters of one class."""
+        check_is_fitted(self)
+        if label not in self.manifolds_:
+            raise ValueError(f"The classifier has not learned the class {label!r}.")
+        return self.manifolds_[label]
+
+    @property
+    def means_(self) -> np.ndarray:
+        return np.stack([manifold.mean for manifold in self._in_order()])
+
+    @property
+    def nodes_(self) -> np.ndarray:
+        return np.concatenate([manifold.nodes for manifold in self._in_order()])
+
+    @property
+    def raw_nodes_(self) -> np.ndarray:
+        return np.concatenate([manifold.raw_nodes for manifold in self._in_order()])
+
+    @property
+    def edges_(self) -> np.ndarray:
+        starts = np.cumsum(self.n_nodes_) - self.n_nodes_
+        return np.concatenate([each.edges + start for each, start in zip(self._in_order(), starts, strict=True)])
+
+    @property
+    def n_nodes_(self) -> np.ndarray:
+        return np.array([len(manifold.nodes) for manifold in self._in_order()])
+
+    @property
+    def n_clusters_(self) -> np.ndarray:
+        return np.array([len(manifold.sizes) for manifold in self._in_order()])
+
+    def _learn(self, X: ArrayLike, y: ArrayLike, allowed: ArrayLike | None, afresh: bool) -> Self:
+        self._validate_params()
+        features = as_features(X)
+        labels, rows = rows_by_label(y, len(features))
+        if allowed is not None and (strays := set(labels.tolist()) - set(to_host(allowed))):
+            raise ValueError(f"The labels {sorted(strays)} are not in `classes`.")
+        if not afresh:
+            validate_data(self, X, reset=False, skip_check_array=True)
+            if isinstance(labels[0], str) != isinstance(self.classes_[0], str):
+                raise ValueError(f"Labels cannot mix strings and numbers: got {labels[0]!r} and {self.classes_[0]!r}.")
+
+        known = {} if afresh else self.manifolds_
+        with one_blas_thread():
+            grown = {
+                label: grow(
+                    known.get(label),
+                    features[own],
+                    k_init=self.k_init,
+                    linkage=self.linkage,
+                    refinement=self.refinement,
+                    passes=self.passes,
+                    age_max=self.age_max,
+                    prune_degree=self.prune_degree,
+                )
+                for label, own in zip(labels.tolist(), rows, strict=True)
+            }
+
+        if afresh:
+            validate_data(self, X, reset=True, skip_check_array=True)  # records the width and any column names
+        self.classes_ = labels if afresh else np.union1d(self.classes_, labels)
+        self.manifolds_ = known
+        return self._store(grown)
+
+    def _store(self, manifolds: dict[Any, Manifold]) -> Self:
+        self.manifolds_.update(manifolds)
+        self._prototypes = {}
+        return self
+
+    def _in_order(self) -> list[Manifold]:
+        check_is_fitted(self)
+        return [self.manifolds_[label] for label in self.classes_.tolist()]
+
+    def _views(self, X: Any) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
+        check_is_fitted(self)
+        queries = as_queries(X)
+        validate_data(self, X, reset=False, skip_check_array=True)
+        place = queries.device, torch.promote_types(queries.dtype, torch.float32)
+        if place not in self._prototypes:
+            nodes = [manifold.nodes for manifold in self._in_order()]
+            self._prototypes[place] = stack_prototypes(self.means_, nodes, *place)
+        return dual_views(queries, self._prototypes[place])
+
+    def _scores(self, X: Any) -> Iterator[torch.Tensor]:
+        self._validate_params()  # α may be set after fitting
+        return (torch.lerp(to_node, to_mean, float(self.alpha)) for to_mean, to_node in self._views(X))
+
+    def __sklearn_is_fitted__(self) -> bool:
+        return hasattr(self, "classes_")
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy or a pickle leaves the stacked prototypes behind, as they may be on a device."""
+        return {**super().__getstate__(), "_prototypes": {}}
+
+
+def _like(X: Any, scores: torch.Tensor) -> Any:
+    return scores if isinstance(X, torch.Tensor) else scores.numpy()

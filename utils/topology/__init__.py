@@ -1,0 +1,1 @@
+"""The mathematics of HC-SOINN, as free functions over arrays."""

@@ -1,0 +1,77 @@
+"""What is known of one class, how samples add to it, and how it moves."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from hcsoinn.utils.topology.clustering import Clusters, cluster, join, singletons
+from hcsoinn.utils.topology.refinement import refine, unrefined
+from hcsoinn.utils.topology.sphere import lengths, unit
+
+
+@dataclass(frozen=True, eq=False)
+class Manifold:
+    """One class, in plain arrays. It is replaced and never changed, so a call that fails leaves no trace."""
+
+    mean: np.ndarray  # [width] of the raw features, float64
+    nodes: np.ndarray  # [k, width] unit, float32 like the rest
+    raw_nodes: np.ndarray  # [k, width]
+    edges: np.ndarray  # [e, 2]
+    # The clusters before refinement, which later samples are merged into.
+    centres: np.ndarray  # [m, width] raw
+    sizes: np.ndarray  # [m]
+    cohesion: np.ndarray  # [m] length of the mean unit feature: 1 for a single sample, less for a loose cluster
+
+    @property
+    def n_samples(self) -> int:
+        return int(self.sizes.sum())
+
+    @property
+    def clusters(self) -> Clusters:
+        """Directions are taken from the centres, which halves the storage and lets them follow any move."""
+        return Clusters(unit(self.centres) * self.cohesion[:, None], self.centres, self.sizes)
+
+
+def grow(
+    known: Manifold | None,
+    features: np.ndarray,
+    *,
+    k_init: int | None,
+    linkage: str,
+    refinement: str,
+    passes: int,
+    age_max: int,
+    prune_degree: int,
+) -> Manifold:
+    """Algorithm 1 for one class, from raw features [n, width] and whatever is known of it already."""
+    total, count, earlier = features.sum(axis=0, dtype=np.float64), len(features), None
+    if known is not None:
+        total, count, earlier = total + known.n_samples * known.mean, count + known.n_samples, known.clusters
+
+    clusters = cluster(features, earlier, k_init, linkage)
+    if refinement == "published":
+        graph = refine(clusters, None, passes, age_max, prune_degree)
+    elif refinement == "printed":  # earlier samples are gone, and their clusters stand in for them
+        graph = refine(clusters, join(earlier, singletons(features)), passes, age_max, prune_degree=0)
+    else:
+        graph = unrefined(clusters)
+
+    return Manifold(
+        mean=total / count,
+        nodes=np.asarray(graph.nodes, dtype=np.float32),
+        raw_nodes=np.asarray(graph.raw_nodes, dtype=np.float32),
+        edges=graph.edges,
+        centres=np.asarray(clusters.centres, dtype=np.float32),
+        sizes=clusters.sizes,
+        cohesion=np.asarray(lengths(clusters.directions), dtype=np.float32),
+    )
+
+
+def shift(manifold: Manifold, shifts: np.ndarray) -> Manifold:
+    """Move each raw node by its shift [k, width] (Eq. 10), the mean by their mean, and clusters with their nodes."""
+    raw_nodes = manifold.raw_nodes + shifts
+    # As built, a node is near the direction of its raw node but not on it. One that does not move keeps its place.
+    nodes = np.where(shifts.any(axis=1, keepdims=True), unit(raw_nodes), manifold.nodes)
+    nearest = (manifold.centres @ manifold.nodes.T).argmax(axis=1)
+    mean = manifold.mean + shifts.mean(axis=0, dtype=np.float64)
+    return replace(manifold, mean=mean, nodes=nodes, raw_nodes=raw_nodes, centres=manifold.centres + shifts[nearest])
