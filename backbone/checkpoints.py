@@ -1,0 +1,57 @@
+"""Pre-trained weights, by PILOT's names or timm's, from the hub or a local file."""
+
+import re
+
+import timm
+from torch import nn
+
+from hcsoinn.utils.errors import UserError, first_line, suggest
+
+# Always with the tag: under timm 1.x the bare `vit_base_patch16_224` is `augreg2`, not the paper's weights.
+IN1K = "vit_base_patch16_224.augreg_in21k_ft_in1k"
+IN21K = "vit_base_patch16_224.augreg_in21k"
+TINY = "vit_tiny_patch16_224.augreg_in21k_ft_in1k"
+
+PILOT_NAME = re.compile(
+    r"(pretrained_vit_b16_224|vit_base_patch16_224)(?P<in21k>_in21k)?"
+    r"(_(adapter|ssf|vpt|ease|coda_prompt|dualprompt|cllora|memo))?"
+)
+
+
+def resolve_checkpoint(name: str) -> str:
+    """The tagged timm name that `backbone_type` means."""
+    if pilot := PILOT_NAME.fullmatch(name.lower()):
+        return IN21K if pilot["in21k"] else IN1K
+    known = timm.list_pretrained()
+    if name in known:
+        return name
+    if tagged := [candidate for candidate in known if candidate.startswith(f"{name}.")]:
+        raise UserError(f"name the weights with their tag: {', '.join(tagged[:4])}")
+    raise UserError(f"{name!r} is neither a PILOT name nor a timm checkpoint{suggest(name, known)}")
+
+
+def load_checkpoint(name: str, weights: str | None = None, image_size: int | None = None) -> nn.Module:
+    """timm's model without its classifier, frozen. `weights` is a file that stands in for the hub's."""
+    model = _from_file(name, weights) if weights else _from_hub(name)
+    if image_size and hasattr(model, "set_input_size"):
+        model.set_input_size(img_size=(image_size, image_size))  # type: ignore[operator]
+    return model.requires_grad_(False).eval()
+
+
+def _from_hub(name: str) -> nn.Module:
+    try:
+        return timm.create_model(name, pretrained=True, num_classes=0)
+    except Exception as error:  # the hub's client raises its own types and those of its HTTP library
+        remedy = f"get model.safetensors from https://huggingface.co/timm/{name} and give it as backbone_weights"
+        raise UserError(f"backbone_type: {name} could not be downloaded ({first_line(error)}); {remedy}") from None
+
+
+def _from_file(name: str, weights: str) -> nn.Module:
+    model = timm.create_model(name, num_classes=0)
+    try:
+        report = timm.models.load_checkpoint(model, weights, strict=False)  # the file may hold a classifier too
+    except Exception as error:  # each format's reader has its own types
+        raise UserError(f"backbone_weights: {weights} does not load into {name} ({first_line(error)})") from None
+    if report and report.missing_keys:
+        raise UserError(f"backbone_weights: {weights} is not a {name}: it lacks {report.missing_keys[0]}")
+    return model

@@ -1,0 +1,87 @@
+"""The one ViT: timm's weights and layers, run with three hook points in each block.
+
+Hooks are arguments and not state, so one copy of the weights serves the plain pass and every method's branches.
+"""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from timm.models.vision_transformer import Block, VisionTransformer
+from torch import Tensor, nn
+
+from hcsoinn.convs.extractor import Extractor
+
+
+@dataclass(frozen=True)
+class Hook:
+    """What a method adds to one block. B is the batch, N the tokens, D the width."""
+
+    prefix: tuple[Tensor, Tensor] | None = None  # rows [B, L, D] put before the keys, and before the values
+    qkv: Callable[[Tensor], Tensor] | None = None  # norm1(x) [B, N, D] → a delta on the projection [B, N, 3D]
+    branch: Callable[[Tensor], Tensor] | None = None  # the stream before norm2 [B, N, D] → a term beside the MLP's
+    mixes_tokens: bool = False  # the branch needs every token even where only the class token is read
+
+
+Hooks = Mapping[int, Hook]  # by block
+NO_HOOK = Hook()
+
+
+class ViT(Extractor):
+    """`forward` is `tokens`, `blocks` and `feature` in turn. Methods that share a trunk call the three themselves."""
+
+    model: VisionTransformer
+
+    @staticmethod
+    def can_run(model: nn.Module) -> bool:
+        """Whether this is a ViT of plain blocks that is read at its class token."""
+        if type(model) is not VisionTransformer or model.global_pool != "token":
+            return False
+        plain = {"qkv.weight", "qkv.bias", "proj.weight", "proj.bias"}
+        return all(type(block) is Block and block.attn.state_dict().keys() <= plain for block in model.blocks)
+
+    @property
+    def depth(self) -> int:
+        return len(self.model.blocks)
+
+    def forward(self, images: Tensor, hooks: Hooks | None = None) -> Tensor:
+        return self.feature(self.blocks(self.tokens(images), hooks, class_only=True))
+
+    def tokens(self, images: Tensor) -> Tensor:
+        """[B, 3, size, size] → [B, N, D], the class token first."""
+        with self.autocast(images):
+            return self.model.norm_pre(self.model._pos_embed(self.model.patch_embed(images)))
+
+    def blocks(
+        self, x: Tensor, hooks: Hooks | None = None, start: int = 0, stop: int | None = None, class_only: bool = False
+    ) -> Tensor:
+        """Run blocks start … stop − 1. With `class_only` the last gives [B, 1, D], at a quarter of the cost."""
+        indices = range(self.depth)[start:stop]
+        with self.autocast(x):
+            for index in indices:
+                hook = hooks.get(index, NO_HOOK) if hooks else NO_HOOK
+                x = _block(self.model.blocks[index], x, hook, 1 if class_only and index == indices[-1] else None)
+        return x
+
+    def feature(self, x: Tensor) -> Tensor:
+        """[B, N, D] → [B, D]: the class token after the final norm."""
+        return self.model.fc_norm(self.model.norm(x[:, 0].float()))
+
+
+def _block(block: Any, x: Tensor, hook: Hook, keep: int | None) -> Tensor:
+    """timm's pre-norm block, for the first `keep` tokens."""
+    queries = None if hook.mixes_tokens else keep
+    h = x[:, :queries] + block.ls1(_attention(block.attn, block.norm1(x), hook, queries))
+    out = h[:, :keep] + block.ls2(block.mlp(block.norm2(h[:, :keep])))
+    return out if hook.branch is None else out + hook.branch(h)[:, :keep]
+
+
+def _attention(attn: Any, x: Tensor, hook: Hook, queries: int | None) -> Tensor:
+    qkv = attn.qkv(x) if hook.qkv is None else attn.qkv(x) + hook.qkv(x)
+    q, k, v = qkv.chunk(3, dim=-1)  # [B, N, D] each
+    if hook.prefix is not None:
+        k, v = (torch.cat([rows.to(own.dtype), own], dim=1) for rows, own in zip(hook.prefix, (k, v), strict=True))
+    q, k, v = (t.unflatten(2, (attn.num_heads, -1)).transpose(1, 2) for t in (q[:, :queries], k, v))  # [B, H, N, d]
+    return attn.proj(F.scaled_dot_product_attention(q, k, v).transpose(1, 2).flatten(2))

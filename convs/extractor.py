@@ -1,0 +1,22 @@
+"""Frozen feature extractors: what every learner has as its backbone."""
+
+import torch
+from torch import Tensor, nn
+
+
+class Extractor(nn.Module):
+    """Any timm model without its classifier: images [batch, 3, size, size] to float32 features [batch, width]."""
+
+    def __init__(self, model: nn.Module, width: int, bfloat16: bool = False) -> None:
+        super().__init__()
+        self.model = model
+        self.width = width
+        self.low_precision = bfloat16
+
+    def autocast(self, x: Tensor) -> torch.autocast:
+        """Only the backbone runs in bfloat16; heads and losses stay in float32."""
+        return torch.autocast(x.device.type, torch.bfloat16, enabled=self.low_precision)
+
+    def forward(self, images: Tensor) -> Tensor:
+        with self.autocast(images):
+            return self.model(images).float()
