@@ -1,0 +1,102 @@
+"""What the `dataset` key can name: one of PILOT's sets, `digits`, an image folder or a feature file."""
+
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+from PIL import Image
+from sklearn.datasets import load_digits
+from torchvision.datasets import CIFAR10, CIFAR100
+
+from hcsoinn.utils.data.dataset import Dataset, Split
+from hcsoinn.utils.data.features import read_features
+from hcsoinn.utils.data.folders import read_folder
+from hcsoinn.utils.data.images import check_images, open_image
+from hcsoinn.utils.data.tasks import arrange
+from hcsoinn.utils.errors import UserError, first_line, suggest
+from hcsoinn.utils.report.log import progress
+
+PILOT_README = "https://github.com/LAMDA-CL/LAMDA-PILOT (the README's Datasets section has the split archive)"
+
+
+@dataclass(frozen=True)
+class Named:
+    folders: tuple[str, ...]  # under the data root; the first is PILOT's
+    classes: int
+    source: str = PILOT_README
+    archive: type[CIFAR10] | None = None  # what torchvision downloads when there are no class folders
+
+
+CIFAR_PAGE = "https://www.cs.toronto.edu/~kriz/cifar.html"
+PILOT_SETS = {
+    "cifar224": Named(("cifar224", "cifar100"), 100, CIFAR_PAGE, CIFAR100),
+    "cifar100": Named(("cifar100", "cifar224"), 100, CIFAR_PAGE, CIFAR100),
+    "cifar10": Named(("cifar10",), 10, CIFAR_PAGE, CIFAR10),
+    "cub": Named(("cub",), 200),
+    "imagenetr": Named(("imagenet-r", "imagenetr"), 200),
+    "imageneta": Named(("imagenet-a", "imageneta"), 200),
+    "objectnet": Named(("objectnet",), 200),
+    "omnibenchmark": Named(("omnibenchmark",), 300),
+    "vtab": Named(("vtab-cil/vtab", "vtab"), 50),
+    "imagenet100": Named(("imagenet100", "imagenet"), 100, "https://image-net.org"),
+    "imagenet1000": Named(("imagenet", "imagenet1000"), 1000, "https://image-net.org"),
+}
+NAMES = (*PILOT_SETS, "digits")
+
+
+def resolve_dataset(dataset: str) -> str:
+    """A name in lower case, or else an absolute path. A path need not exist yet, but a bare word is no path."""
+    if dataset.lower() in NAMES:
+        return dataset.lower()
+    path = Path(dataset).expanduser()
+    if not dataset or not (path.exists() or path.suffix or path.name != dataset):
+        raise UserError(f"{dataset!r} is neither a folder nor one of {', '.join(NAMES)}{suggest(dataset, NAMES)}")
+    return str(path.resolve())
+
+
+def is_feature_file(dataset: str) -> bool:
+    return dataset.lower().endswith(".npz")
+
+
+def load_dataset(dataset: str, root: Path) -> Dataset:
+    if dataset == "digits":
+        return _digits()
+    if dataset in PILOT_SETS:
+        return _pilot_set(dataset, root)
+    path = Path(dataset)
+    if not path.exists():
+        raise UserError(f"dataset: {path} does not exist")
+    if is_feature_file(dataset):
+        return read_features(path)
+    data = read_folder(path, open_image)
+    check_images(progress([*data.train.items, *data.test.items], "checking images"))
+    return data
+
+
+def _pilot_set(name: str, root: Path) -> Dataset:
+    named = PILOT_SETS[name]
+    for folder in named.folders:
+        if (root / folder / "train").is_dir():
+            data = read_folder(root / folder, partial(open_image, as_pilot=True))
+            # PILOT defines no subset of ImageNet: unshuffled, it takes the first 100 classes.
+            return arrange(data, np.arange(len(data.class_names))[:100]) if name == "imagenet100" else data
+    if named.archive is None:
+        where = f"put its train/ and test/ class folders in {root / named.folders[0]}, or give --data-root"
+        raise UserError(f"dataset: {name} is not here; get it from {named.source} and {where}")
+    try:
+        parts = [named.archive(root, train=train, download=True) for train in (True, False)]
+    except (OSError, RuntimeError) as error:
+        remedy = f"get {named.archive.filename} from {named.source} and put it in {root}, or give --data-root"
+        raise UserError(f"dataset: {name} could not be downloaded ({first_line(error)}); {remedy}") from None
+    train, test = (Split(part.data, np.array(part.targets), Image.fromarray) for part in parts)
+    return Dataset(train, test, parts[0].classes)
+
+
+def _digits() -> Dataset:
+    """scikit-learn's 1,797 handwritten digits of 8 × 8 pixels. Every fourth is a test image."""
+    digits = load_digits()
+    pixels = (digits.images * (255 / 16)).round().astype(np.uint8)[..., None].repeat(3, axis=3)
+    whole = Split(pixels, digits.target, Image.fromarray)
+    ids = np.arange(len(whole))
+    return Dataset(whole.take(ids[ids % 4 != 3]), whole.take(ids[3::4]), list("0123456789"))

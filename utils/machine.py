@@ -1,0 +1,82 @@
+"""The machine that a run uses. It is described on the command line, and is no part of the experiment."""
+
+import os
+import platform
+import re
+import time
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from importlib.metadata import version
+from typing import Any, Self
+
+import torch
+
+from hcsoinn import __version__
+from hcsoinn.utils.errors import UserError
+
+
+def device_name(device: int | str) -> str:
+    """`cpu`, `cuda` or `cuda:N`, from those or from PILOT's indices, where -1 is the CPU."""
+    name = str(device).lower()
+    name = "cpu" if name == "-1" else f"cuda:{name}" if name.isdecimal() else name
+    if not re.fullmatch(r"cpu|cuda(:(0|[1-9]\d?))?", name):
+        raise UserError(f"{device!r} is not a device: use cpu, cuda, or the index of a GPU")
+    return name
+
+
+@dataclass(frozen=True)
+class Machine:
+    device: torch.device
+    workers: int  # processes that decode images
+    notice: str = ""
+
+    @classmethod
+    def choose(cls, configured: list[str] | None, demanded: str | None = None, workers: int | None = None) -> Self:
+        """The device that the command line demands, or else the config's if it is there, or else the best one."""
+        best = "cuda" if torch.cuda.is_available() else "cpu"
+        device = torch.device(device_name(demanded) if demanded else configured[0] if configured else best)
+        gpus, notice = torch.cuda.device_count(), ""
+        if device.type == "cuda" and (device.index or 0) >= gpus:
+            if demanded:
+                raise UserError(f"--device {demanded}: PyTorch sees {gpus} GPUs on this machine")
+            device, notice = torch.device(best), f"The config asks for {device}, which is not here: running on {best}"
+        elif not demanded and configured and len(configured) > 1:
+            notice = f"A run uses one device: running on {device}"
+        if workers is None:  # on a CPU, workers would only take cores from the network
+            workers = min(8, (os.cpu_count() or 1) - 1) if device.type == "cuda" else 0
+        return cls(device, workers, notice)
+
+    def has_bfloat16(self) -> bool:
+        """In hardware. Emulated, it is slower than float32."""
+        if self.device.type == "cuda":
+            return torch.cuda.is_bf16_supported(including_emulation=False)
+        return torch.cpu._is_avx512_bf16_supported()
+
+    def describe(self) -> dict[str, Any]:
+        on_gpu = self.device.type == "cuda"
+        return {
+            "hcsoinn": __version__,
+            "python": platform.python_version(),
+            **{package: version(package) for package in ("torch", "torchvision", "timm", "numpy", "scipy", "pillow")},
+            "device": str(self.device),
+            "hardware": torch.cuda.get_device_name(self.device) if on_gpu else platform.machine(),
+            "threads": torch.get_num_threads(),
+        }
+
+
+class Stopwatch:
+    """Seconds by phase, with the device's queued work counted in the phase that queued it."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+        self.seconds: dict[str, float] = defaultdict(float)
+
+    @contextmanager
+    def __call__(self, phase: str) -> Iterator[None]:
+        start = time.perf_counter()
+        yield
+        if self.device.type == "cuda":
+            torch.cuda.synchronize(self.device)
+        self.seconds[phase] += time.perf_counter() - start

@@ -1,0 +1,43 @@
+"""The log and the progress bars. The console shows INFO and above; run.log gets every line."""
+
+import logging
+import sys
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TypeVar
+
+from tqdm import tqdm
+
+T = TypeVar("T")
+
+log = logging.getLogger("hcsoinn")
+log.setLevel(logging.DEBUG)
+log.propagate = False
+
+
+class _Console(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        tqdm.write(record.getMessage(), file=sys.stdout)  # above the bars
+        sys.stdout.flush()
+
+
+log.addHandler(_Console(logging.INFO))
+
+
+@contextmanager
+def logging_to(path: Path) -> Iterator[None]:
+    """Copy the log to a file, in PILOT's line shape."""
+    handler = logging.FileHandler(path, encoding="utf-8")
+    handler.setFormatter(logging.Formatter("%(asctime)s [%(filename)s] => %(message)s"))
+    log.addHandler(handler)
+    try:
+        yield
+    finally:
+        log.removeHandler(handler)
+        handler.close()
+
+
+def progress(items: Iterable[T], name: str, total: int | None = None) -> Iterable[T]:
+    """A bar with the time left, if standard error is a terminal."""
+    return tqdm(items, desc=name, total=total, leave=False, disable=None, dynamic_ncols=True)
