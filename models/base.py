@@ -1,0 +1,77 @@
+"""What a learner is. It turns images into features, and may train as tasks arrive."""
+
+from abc import ABC, abstractmethod
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any, ClassVar, Protocol
+
+from torch import Tensor, nn
+
+from hcsoinn.backbone.vit import ViT
+from hcsoinn.models.settings import Settings
+from hcsoinn.models.task import Batch, Task
+from hcsoinn.utils.data.transforms import Preprocessing
+
+
+class Classifier(Protocol):
+    """What a head keeps for one space of features. Columns follow the labels, ascending."""
+
+    def partial_fit(self, features: Tensor, labels: Tensor, /) -> Any: ...
+    def class_scores(self, features: Tensor, /) -> Any: ...
+
+
+class Learner(nn.Module, ABC):
+    """For each task the trainer calls `grow`, `fit` and `remember`, in that order, and then `scores`.
+
+    A feature is [segments, width]. Most methods have one segment; EASE and CL-LoRA have one for each task.
+    All that is learned is in `state_dict()`, and `backbone` is never changed.
+    """
+
+    needs_vit: ClassVar[bool] = True  # if not, any timm model or a feature file will do as the backbone
+
+    def __init__(self, settings: Settings, backbone: ViT, n_tasks: int) -> None:
+        super().__init__()
+        self.settings = settings
+        self.backbone = backbone
+        self.n_tasks = n_tasks  # as planned
+        self.tasks: list[range] = []  # the classes of each task so far, the current one included
+        self.versions: Counter[int] = Counter()  # how often each segment has changed
+
+    def grow(self, classes: range) -> None:
+        """Add the modules of a new task, which is already the last of `tasks`. The trainer moves them to the device."""
+
+    @abstractmethod
+    def fit(self, task: Task) -> Sequence[int]:
+        """Train, and return the segments that now differ from the last task's. The others stay cached."""
+
+    def remember(self, task: Task) -> None:
+        """Keep what `scores` needs from `task.features`, such as class means."""
+
+    @abstractmethod
+    def embed(self, batch: Batch, segments: Sequence[int]) -> Tensor:
+        """The given segments of each image's feature: [batch, segments, width]."""
+
+    @abstractmethod
+    def scores(self, features: Tensor) -> Tensor:
+        """The method's own classifier: [n, all segments, width] → [n, classes so far]."""
+
+    def space(self, task: int) -> range:
+        """The segments that describe the classes of a task. The newest task's space ends at the newest segment."""
+        return range(1)
+
+    def head_scores(self, classifier: Classifier, features: Tensor, space: range) -> Tensor:
+        """How a head's classifier for one space meets features [n, all segments, width]."""
+        return classifier.class_scores(features[:, space.start : space.stop].flatten(1))
+
+    @property
+    def segments(self) -> range:
+        return range(self.space(len(self.tasks) - 1).stop)
+
+    @property
+    def embed_batch_size(self) -> int | None:
+        """Set only by a method whose features depend on the batch. Otherwise the device decides."""
+        return None
+
+    def pilot_preprocessing(self) -> Preprocessing:
+        """The transforms of the method's published recipe."""
+        return Preprocessing()

@@ -1,0 +1,75 @@
+"""A learner with its heads, and the order of work within a task."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from hcsoinn.models.base import Learner
+from hcsoinn.models.embedding import Embedder
+from hcsoinn.models.heads import FeatureHead, Head, OwnHead
+from hcsoinn.models.plugin import plugin_heads
+from hcsoinn.models.task import Task
+from hcsoinn.utils.machine import Stopwatch
+from hcsoinn.utils.ncm import NCM
+from hcsoinn.utils.report.log import log
+
+
+def make_heads(learner: Learner) -> dict[str, Head]:
+    settings = learner.settings
+    heads: dict[str, Head] = {}
+    if settings.own_head:
+        heads[settings.own_head] = OwnHead(learner)
+    if settings.use_ncm:
+        heads["NCM"] = FeatureHead(learner, NCM)
+    if settings.use_hc_soinn:
+        heads |= plugin_heads(learner)
+    return heads
+
+
+class Pipeline:
+    """One training run and one pass over the images serve every head."""
+
+    def __init__(self, learner: Learner, seed: int, device: torch.device) -> None:
+        self.learner = learner.to(device).eval()
+        self.heads = make_heads(learner)
+        self.seed = seed
+        self.device = device
+        self.clock = Stopwatch(device)
+
+    def learn(self, classes: range, images: Embedder) -> None:
+        """Learn the next task: the images of `classes`. Of the others, only the heads' anchors are read."""
+        learner = self.learner
+        ids = images.loader.split.ids_of(classes)
+        task = Task(len(learner.tasks), classes, ids, images.loader, images, learner.backbone)
+        log.debug(f"All params: {sum(p.numel() for p in learner.parameters())}")
+        log.debug(f"Trainable params: {sum(p.numel() for p in learner.parameters() if p.requires_grad)}")
+        log.info(f"Learning on {classes.start}-{classes.stop}")
+
+        with self.clock("train"):
+            # A stream of random numbers for each task, so nothing between two tasks can shift it.
+            torch.manual_seed(int(np.random.SeedSequence([self.seed, task.index]).generate_state(1)[0]))
+            self.grow(classes)
+            learner.versions.update(learner.fit(task))
+        with self.clock("embed training images"):
+            task.features(learner.space(task.index))
+        with torch.no_grad():
+            learner.remember(task)
+            for name, head in self.heads.items():
+                with self.clock(f"build {name}"):
+                    head.follow(task)
+                    head.add(task)
+        images.keep({id_ for head in self.heads.values() for id_ in head.stored_images()})
+
+    def grow(self, classes: range) -> None:
+        self.learner.tasks.append(classes)
+        self.learner.grow(classes)
+        self.learner.to(self.device).eval()
+
+    @torch.no_grad()
+    def scores(self, features: Tensor) -> dict[str, Tensor]:
+        """Each head's scores [n, classes so far] for features [n, all segments, width]."""
+        scores = {}
+        for name, head in self.heads.items():
+            with self.clock(f"score {name}"):
+                scores[name] = head.scores(features)
+        return scores

@@ -1,0 +1,91 @@
+"""HC-SOINN and STAR as heads of any learner. The mathematics is in utils/; this file only says when to call it."""
+
+from functools import partial
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+from hcsoinn.models.base import Learner
+from hcsoinn.models.fusion import FusionHead
+from hcsoinn.models.heads import FeatureHead, Head
+from hcsoinn.models.settings import Settings
+from hcsoinn.models.task import Task
+from hcsoinn.utils.hcsoinn import HCSOINN
+from hcsoinn.utils.ncm import NCM
+from hcsoinn.utils.star import STAR
+
+
+def make_classifier(settings: Settings) -> HCSOINN:
+    return HCSOINN(
+        alpha=settings.hcsoinn_alpha,
+        k_init=settings.hcsoinn_max_proto_per_class,
+        linkage=settings.hcsoinn_linkage,
+        refinement=settings.hcsoinn_refinement if settings.hcsoinn_use_soinn_refinement else "none",
+        age_max=settings.hcsoinn_soinn_ad,
+        passes=settings.hcsoinn_soinn_max_iter,
+        prune_degree=settings.hcsoinn_soinn_max_degree_for_removal,
+    )
+
+
+class TopologyHead(FeatureHead[HCSOINN]):
+    """HC-SOINN. A class's nodes stay where its own task left them."""
+
+    def __init__(self, learner: Learner) -> None:
+        super().__init__(learner, partial(make_classifier, learner.settings))
+        self.newest: NCM | None = None
+
+    def add(self, task: Task) -> None:
+        super().add(task)
+        if self.learner.settings.hcsoinn_late_nodes:
+            self.newest = NCM()
+            self.newest.partial_fit(task.features(self.learner.space(task.index)).flatten(1), task.labels)
+
+    def scores(self, features: Tensor) -> Tensor:
+        scores = super().scores(features)
+        if self.newest is not None:  # as the published SimpleCIL and EASE, which evaluate before they build the nodes
+            space = self.learner.space(len(self.learner.tasks) - 1)
+            scores[:, self.newest.classes] = self.learner.head_scores(self.newest, features, space)
+        return scores
+
+    def facts(self) -> dict[str, Any]:
+        parts = self.classifiers.values()
+        return super().facts() | {
+            "clusters": np.concatenate([part.n_clusters_ for part in parts]).tolist(),
+            "nodes": np.concatenate([part.n_nodes_ for part in parts]).tolist(),
+        }
+
+
+class AlignedHead(TopologyHead):
+    """HC-SOINN+STAR: the same nodes, each moved along with one stored training image. Anchors are image ids."""
+
+    def __init__(self, learner: Learner) -> None:
+        super().__init__(learner)
+        self.aligners: dict[range, STAR] = {}
+
+    def follow(self, task: Task) -> None:
+        for space, star in self.aligners.items():
+            star.align(partial(_embed_anchors, task, space), batch_size=None)
+
+    def add(self, task: Task) -> None:
+        super().add(task)
+        space = self.learner.space(task.index)
+        if space not in self.aligners:
+            self.aligners[space] = STAR(self.classifiers[space], self.learner.settings.star_lambda)
+        self.aligners[space].select(task.features(space).flatten(1), task.labels, task.ids)
+
+    def stored_images(self) -> set[int]:
+        return {int(id_) for star in self.aligners.values() for id_ in star.anchors}
+
+
+def _embed_anchors(task: Task, space: range, ids: list[int]) -> Tensor:
+    return task.embed(np.array(ids), space).flatten(1)
+
+
+def plugin_heads(learner: Learner) -> dict[str, Head]:
+    heads: dict[str, Head] = {"HC-SOINN": TopologyHead(learner)}
+    if learner.settings.use_feature_alignment:
+        heads["HC-SOINN+STAR"] = AlignedHead(learner)
+    if learner.settings.use_hc_soinn_fc_fusion:
+        heads["Fusion"] = FusionHead(heads.get("HC-SOINN+STAR", heads["HC-SOINN"]))
+    return heads

@@ -1,0 +1,158 @@
+"""The keys that every method has. A method's file adds its own, with its CIFAR-100 recipe as the defaults."""
+
+from pathlib import Path
+from typing import Annotated, Any, ClassVar, Literal, Self
+
+from pydantic import (
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    ValidationInfo,
+    field_validator,
+    model_validator,
+)
+
+from hcsoinn.backbone.checkpoints import IN1K, resolve_checkpoint
+from hcsoinn.utils.config.schema import Fraction, Schema
+from hcsoinn.utils.data.catalogue import PILOT_SETS, is_feature_file, resolve_dataset
+from hcsoinn.utils.machine import device_name
+
+Seeds = Annotated[list[Annotated[int, Field(ge=0, lt=2**32)]], Field(min_length=1)]
+
+
+class HeadSettings(Schema):
+    """Which heads score the features. None of these keys changes training."""
+
+    eval_fc: bool = True
+    use_ncm: bool = True
+    use_hc_soinn: bool = False
+    use_feature_alignment: bool = False
+
+    hcsoinn_alpha: Fraction = 0.5
+    hcsoinn_max_proto_per_class: PositiveInt | None = 60
+    hcsoinn_linkage: Literal["average", "complete", "single", "weighted"] = "average"
+    hcsoinn_use_soinn_refinement: bool = True
+    hcsoinn_refinement: Literal["published", "printed"] = "published"
+    hcsoinn_soinn_ad: NonNegativeInt = 20
+    hcsoinn_soinn_max_iter: NonNegativeInt = 1
+    hcsoinn_soinn_max_degree_for_removal: NonNegativeInt = 1
+    hcsoinn_late_nodes: bool = False
+    star_lambda: Annotated[float, Field(gt=0, le=1)] = 0.999
+
+    use_hc_soinn_fc_fusion: bool = False
+    hc_soinn_fc_fusion_a: NonNegativeFloat | None = None
+    hc_soinn_fc_fusion_b: Fraction = 0.3
+    hc_soinn_fc_calib_temp: PositiveFloat = 1.0
+    hc_soinn_hc_calib_temp: PositiveFloat = 1.0
+
+    renamed: ClassVar = {"hcsoinn_max_iter": "hcsoinn_soinn_max_iter"}
+    inert: ClassVar = {
+        *("hcsoinn_tau_merge", "hcsoinn_tau_reject", "hcsoinn_soinn_lam", "hcsoinn_soinn_threshold_scale"),
+        *("hcsoinn_max_degree_for_removal", "hcsoinn_profile_sync_cuda", "use_full_task_rehearsal"),
+    }
+    fixed: ClassVar = {
+        "hcsoinn_distance": ("cosine", "other distances"),
+        "hcsoinn_coarse_topk": (None, "the batch-wide shortlist of classes"),
+        "hcsoinn_profile_inference": (False, "this profiler (results.json times each phase)"),
+        "use_knn": (False, "the k-NN head"),
+    }
+
+    @property
+    def own_head(self) -> str | None:
+        """The name of the method's own classifier in the results, if it is scored."""
+        return "FC" if self.eval_fc else None
+
+    @model_validator(mode="after")
+    def _check_heads(self) -> Self:
+        for key in ("use_feature_alignment", "use_hc_soinn_fc_fusion"):
+            if getattr(self, key) and not self.use_hc_soinn:
+                raise ValueError(f"{key}: it builds on HC-SOINN, so it needs use_hc_soinn")
+        if not (self.own_head or self.use_ncm or self.use_hc_soinn):
+            raise ValueError("eval_fc, use_ncm and use_hc_soinn are all false, so nothing would be scored")
+        return self
+
+
+class ExperimentSettings(Schema):
+    """The data, the backbone and the stream of tasks."""
+
+    model_name: str
+    dataset: str = "cifar224"
+    backbone_type: str = IN1K
+    backbone_weights: str | None = None
+    preprocessing: Literal["pilot", "backbone"] | None = None
+    precision: Literal["float32", "bfloat16"] = "float32"
+    init_cls: PositiveInt = 10
+    increment: PositiveInt = 10
+    shuffle: bool = True
+    seed: Seeds = Field([1993])
+    device: list[str] | None = None
+    prefix: str = ""
+    print_forget: bool = False
+
+    # Each of these scales a run down, and its results say so.
+    max_classes: PositiveInt | None = None
+    train_per_class: PositiveInt | None = None
+    test_per_class: PositiveInt | None = None
+    max_epochs: PositiveInt | None = None
+    image_size: Annotated[int, Field(ge=32, le=1024, multiple_of=16)] | None = None
+
+    inert: ClassVar = {
+        *("memory_size", "memory_per_class", "fixed_memory", "checkpoint_dir", "checkpoint_name"),
+        *("procrustes_debug_force_eval", "procrustes_debug_use_testset"),
+        *("procrustes_probe_start", "procrustes_probe_end"),
+    }
+    fixed: ClassVar = {
+        "pretrained": (True, "training from random weights"),
+        "save_checkpoint": (False, "the published code's checkpoints"),
+        "load_all_checkpoints": (False, "the published code's checkpoints"),
+        "visualize_tsne": (False, "the t-SNE figure"),
+        "test_only_first_task_classes": (False, "the t-SNE figure"),
+        "analyze_cluster_structure_drift": (False, "the Procrustes analysis"),
+        "training_time_profile_last_task": (False, "this profiler (results.json times each phase)"),
+        "speed_profile_last_task": (False, "this profiler (results.json times each phase)"),
+    }
+
+    @field_validator("dataset")
+    @classmethod
+    def _dataset(cls, dataset: str) -> str:
+        return resolve_dataset(dataset)
+
+    @field_validator("backbone_type")
+    @classmethod
+    def _backbone(cls, name: str, others: ValidationInfo) -> str:
+        return "none" if is_feature_file(others.data.get("dataset", "")) else resolve_checkpoint(name)
+
+    @field_validator("backbone_weights")
+    @classmethod
+    def _weights(cls, path: str | None) -> str | None:
+        return str(Path(path).expanduser().absolute()) if path else None  # not resolved: a link's suffix is the format
+
+    @field_validator("preprocessing")
+    @classmethod
+    def _preprocessing(cls, choice: str | None, others: ValidationInfo) -> str:
+        return choice or ("pilot" if others.data.get("dataset") in PILOT_SETS else "backbone")
+
+    @field_validator("seed", mode="before")
+    @classmethod
+    def _seeds(cls, seed: Any) -> Any:
+        return seed if isinstance(seed, list) else [seed]
+
+    @field_validator("device", mode="before")
+    @classmethod
+    def _devices(cls, device: Any) -> list[str] | None:
+        return None if device is None else [*map(device_name, device if isinstance(device, list) else [device])]
+
+    @property
+    def scaled_down(self) -> list[str]:
+        """The limits that are set, as `key=value`."""
+        keys = ("max_classes", "train_per_class", "test_per_class", "max_epochs", "image_size")
+        return [f"{key}={getattr(self, key)}" for key in keys if getattr(self, key)]
+
+
+class Settings(HeadSettings, ExperimentSettings):
+    def caveats(self) -> list[str]:
+        """Published faults that the config asks for by name. The results are marked with them."""
+        late = self.use_hc_soinn and self.hcsoinn_late_nodes
+        return ["hcsoinn_late_nodes: each task's own classes were scored without their nodes"] if late else []

@@ -1,0 +1,51 @@
+"""What learners and heads are given: a task, and batches of its images."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from hcsoinn.utils.data.loader import Loader
+
+
+@dataclass
+class Batch:
+    images: Tensor  # [B, 3, size, size], on the device
+    labels: Tensor  # [B]; for training only
+    backbone: nn.Module
+    known: Tensor | None = None  # `frozen`, once computed
+
+    @property
+    def frozen(self) -> Tensor:
+        """The untouched backbone's features [B, D]. For a test view they are computed once in a whole run."""
+        if self.known is None:
+            with torch.no_grad():
+                self.known = self.backbone(self.images)
+        return self.known
+
+
+@dataclass(frozen=True)
+class Task:
+    index: int  # from 0
+    classes: range  # the new labels; all lower ones are known
+    ids: np.ndarray  # its training images, class by class
+    loader: Loader
+    embed: Callable[[np.ndarray, Sequence[int]], Tensor]  # ids, segments → [ids, segments, D], as the learner is now
+    backbone: nn.Module
+
+    @property
+    def labels(self) -> Tensor:
+        return torch.from_numpy(self.loader.split.labels[self.ids]).to(self.loader.machine.device, torch.long)
+
+    def features(self, segments: Sequence[int]) -> Tensor:
+        """Of the task's images under the test view: [images, segments, D]."""
+        return self.embed(self.ids, segments)
+
+    def shuffled(self, batch_size: int) -> list[np.ndarray]:
+        """One epoch, as batches of ids."""
+        return np.split(self.ids[torch.randperm(len(self.ids)).numpy()], range(batch_size, len(self.ids), batch_size))
+
+    def augmented(self, batches: Sequence[np.ndarray]) -> Iterator[Batch]:
+        return (Batch(images, labels, self.backbone) for images, labels in self.loader(batches, augment=True))

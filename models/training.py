@@ -1,0 +1,122 @@
+"""The one training loop."""
+
+import math
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from functools import partial
+from itertools import islice
+from typing import Literal
+
+import torch
+import torch.nn.functional as F
+from pydantic import NonNegativeFloat, PositiveFloat, PositiveInt, ValidationInfo, field_validator
+from torch import Tensor, nn
+
+from hcsoinn.models.base import Learner
+from hcsoinn.models.settings import Settings
+from hcsoinn.models.task import Batch, Task
+from hcsoinn.utils.errors import UserError
+from hcsoinn.utils.report.log import log, progress
+
+OPTIMIZERS: dict[str, Callable[..., torch.optim.Optimizer]] = {
+    "sgd": partial(torch.optim.SGD, momentum=0.9),
+    "adam": torch.optim.Adam,
+    "adamw": torch.optim.AdamW,
+}
+
+Gradients = dict[nn.Parameter, Tensor]
+
+
+@dataclass(frozen=True)
+class Plan:
+    """One phase of training, with an optimiser of its own."""
+
+    rates: list[float]  # the learning rate of each epoch
+    batch_size: int
+    optimizer: str
+    weight_decay: float
+    drop_last: bool = False  # a short last batch, unless it is the only one
+
+
+class TrainingSettings(Settings):
+    """The keys of a method that trains. The key for its epochs is the method's own."""
+
+    batch_size: PositiveInt = 48
+    init_lr: PositiveFloat = 0.01
+    min_lr: NonNegativeFloat = 0.0
+    weight_decay: NonNegativeFloat = 5e-4
+    optimizer: Literal["sgd", "adam", "adamw"] = "sgd"
+    scheduler: Literal["cosine", "constant"] = "cosine"
+
+    @field_validator("min_lr", "weight_decay", mode="before")
+    @classmethod
+    def _null_as_in_pilot(cls, value: object, field: ValidationInfo) -> object:
+        return value if value is not None else 1e-8 if field.field_name == "min_lr" else 5e-4
+
+    def plan(self, epochs: int, lr: float) -> Plan:
+        epochs = min(epochs, self.max_epochs or epochs)
+        rates = [self.rate(lr, epoch, epochs) for epoch in range(epochs)]
+        return Plan(rates, self.batch_size, self.optimizer, self.weight_decay)
+
+    def rate(self, lr: float, epoch: int, epochs: int) -> float:
+        if self.scheduler == "constant":
+            return lr
+        return self.min_lr + (lr - self.min_lr) * (1 + math.cos(math.pi * epoch / epochs)) / 2
+
+
+@dataclass(frozen=True)
+class Step:
+    """What a method makes of one batch."""
+
+    loss: Tensor
+    correct: Tensor | None = None  # [B], for the log
+    first: Gradients | None = None  # a step of its own, taken before the one on `loss` but from the same weights
+
+
+def classification(logits: Tensor, batch: Batch, task: Task, penalty: Tensor | float = 0.0) -> Step:
+    """Cross-entropy among the task's own classes, which are the last columns of `logits`."""
+    logits, targets = logits[:, -len(task.classes) :], batch.labels - task.classes.start
+    return Step(F.cross_entropy(logits, targets) + penalty, logits.argmax(1) == targets)
+
+
+def gradients(loss: Tensor, parameters: list[nn.Parameter], retain_graph: bool = False) -> Gradients:
+    """A parameter that the loss does not reach is absent, so it gets neither decay nor momentum."""
+    found = torch.autograd.grad(loss, parameters, retain_graph=retain_graph, allow_unused=True)
+    return {parameter: grad for parameter, grad in zip(parameters, found, strict=True) if grad is not None}
+
+
+def train(
+    learner: Learner, task: Task, parameters: Iterable[nn.Parameter], objective: Callable[[Batch], Step], plan: Plan
+) -> None:
+    """Minimise `objective` over `parameters`, on training views of the task's images. All else is frozen."""
+    trained = list(parameters)
+    learner.requires_grad_(False).train()
+    for parameter in trained:
+        parameter.requires_grad_(True)
+    optimizer = OPTIMIZERS[plan.optimizer](trained, weight_decay=plan.weight_decay)
+
+    steps = len(task.ids) / plan.batch_size
+    steps = max(1, math.floor(steps)) if plan.drop_last else math.ceil(steps)
+    order = [ids for _ in plan.rates for ids in task.shuffled(plan.batch_size)[:steps]]
+    batches = iter(progress(task.augmented(order), "training", len(order)))  # one pass, so workers run ahead of epochs
+
+    for epoch, rate in enumerate(plan.rates, start=1):
+        optimizer.param_groups[0]["lr"] = rate
+        losses, correct = [], []
+        for batch in islice(batches, steps):
+            step = objective(batch)
+            for grads in filter(None, (step.first, gradients(step.loss, trained))):
+                for parameter in trained:
+                    parameter.grad = grads.get(parameter)
+                optimizer.step()
+            losses.append(step.loss.detach())
+            correct += [] if step.correct is None else [step.correct]
+
+        loss = torch.stack(losses).mean().item()
+        if not math.isfinite(loss):
+            raise UserError(f"the loss became {loss} in task {task.index}, epoch {epoch}: lower the learning rate")
+        accuracy = f", Train_accy {100 * torch.cat(correct).float().mean():.2f}" if correct else ""
+        log.info(f"Task {task.index}, Epoch {epoch}/{len(plan.rates)} => Loss {loss:.3f}{accuracy}")
+    next(batches, None)  # ends the bar and the workers
+    optimizer.zero_grad()
+    learner.eval()

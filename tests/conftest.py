@@ -1,0 +1,76 @@
+"""Small stand-ins that need no network: coloured pictures, and a ViT-Tiny of random weights at 32 pixels."""
+
+import os
+from pathlib import Path
+
+import pytest
+import timm
+import torch
+from safetensors.torch import save_file
+
+from hcsoinn.backbone.checkpoints import TINY
+from hcsoinn.main import main
+from tests.helpers import write_pictures
+
+
+@pytest.fixture(scope="session")
+def weights(tmp_path_factory):
+    path = tmp_path_factory.mktemp("weights") / "tiny.safetensors"
+    torch.manual_seed(0)
+    save_file(timm.create_model(TINY).state_dict(), path)
+    return path
+
+
+@pytest.fixture(scope="session")
+def pictures(tmp_path_factory):
+    """Six classes, with six training and three test images each."""
+    return write_pictures(tmp_path_factory.mktemp("pictures"), classes=6)
+
+
+@pytest.fixture(scope="session")
+def tiny(weights, pictures):
+    """The keys that make any method run in seconds: tasks of 3, 2 and 1 classes."""
+    return {
+        "dataset": str(pictures),
+        "backbone_type": TINY,
+        "backbone_weights": str(weights),
+        "image_size": 32,
+        "init_cls": 3,
+        "increment": 2,
+        "max_epochs": 2,
+        "seed": [1],
+        "device": "cpu",
+    }
+
+
+@pytest.fixture
+def cli(capsys, tmp_path, monkeypatch):
+    """Run the command line in an empty folder, and give its status, standard output and standard error."""
+    monkeypatch.chdir(tmp_path)
+
+    def run(*argv):
+        status = main([str(word) for word in argv])
+        return status, *capsys.readouterr()
+
+    return run
+
+
+@pytest.fixture
+def refusal(cli):
+    """Run a command that must be refused, and give its one line."""
+
+    def run(*argv):
+        status, _, error = cli(*argv)
+        assert status == 2
+        assert len(error.splitlines()) == 1
+        return error
+
+    return run
+
+
+@pytest.fixture(scope="session")
+def photographs():
+    """Twenty classes of the Grocery Store Dataset (Klasson, Zhang and Kjellström, 2019)."""
+    if "HCSOINN_TEST_DATA" not in os.environ:
+        pytest.skip("HCSOINN_TEST_DATA names no folder of real photographs")
+    return Path(os.environ["HCSOINN_TEST_DATA"], "grocery-20")

@@ -1,0 +1,97 @@
+"""What several test files share."""
+
+import json
+from functools import cache
+from pathlib import Path
+
+import numpy as np
+import pytest
+import timm
+import torch
+from PIL import Image
+
+from hcsoinn.models import factory
+from hcsoinn.models.embedding import Embedder
+from hcsoinn.models.pipeline import Pipeline
+from hcsoinn.models.task import Batch
+from hcsoinn.utils.data.catalogue import load_dataset
+from hcsoinn.utils.data.loader import Loader
+from hcsoinn.utils.data.tasks import split_classes
+from hcsoinn.utils.machine import Machine
+
+ROOT = Path(__file__).resolve().parents[1]
+needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")
+
+
+def write_pictures(folder, classes, train=6, test=3, size=40):
+    """An image folder in which each class is a colour of its own, under noise."""
+    rng = np.random.default_rng(0)
+    for label in range(classes):
+        colour = rng.uniform(40, 215, 3)
+        for split, count in (("train", train), ("test", test)):
+            (folder / split / f"class-{label:03}").mkdir(parents=True)
+            for index in range(count):
+                pixels = (colour + rng.normal(0, 25, (size, size, 3))).clip(0, 255).astype(np.uint8)
+                Image.fromarray(pixels).save(folder / split / f"class-{label:03}" / f"{index}.png")
+    return folder
+
+
+def write_config(path, keys):
+    path.write_text(json.dumps(keys))
+    return path
+
+
+@cache
+def stock_timm(name, weights, image_size):
+    """The checkpoint, loaded and run by timm alone."""
+    overlay = {"file": weights, "custom_load": False}
+    return timm.create_model(name, True, num_classes=0, img_size=image_size, pretrained_cfg_overlay=overlay).eval()
+
+
+_backbones = {}
+
+
+class Stream:
+    """A method on its data, one task at a time, open to inspection between tasks."""
+
+    def __init__(self, keys, model_name, **changes):
+        self.settings, _ = factory.make_settings({**keys, "model_name": model_name, **changes})
+        settings, machine = self.settings, Machine.choose(self.settings.device, workers=0)
+        self.data = load_dataset(settings.dataset, Path("data"))
+        self.tasks = split_classes(len(self.data.class_names), settings.init_cls, settings.increment)
+        kind = (settings.backbone_type, settings.backbone_weights, settings.image_size, settings.precision, machine)
+        if kind not in _backbones:
+            _backbones[kind] = factory.make_backbone(settings, machine)
+        self.learner = factory.make_learner(settings, _backbones[kind], len(self.tasks), settings.seed[0])
+        self.pipeline = Pipeline(self.learner, settings.seed[0], machine.device)
+        self.train, self.test = (
+            Embedder(self.learner, Loader(split, factory.make_preprocessing(self.learner), machine))
+            for split in (self.data.train, self.data.test)
+        )
+
+    def learn(self, count=1):
+        """Learn the next tasks."""
+        for classes in self.tasks[len(self.learner.tasks) :][:count]:
+            self.pipeline.learn(classes, self.train)
+        return self
+
+    def batch(self, ids=range(8)):
+        """Test images."""
+        return Batch(*next(self.test.loader([np.array(ids)])), self.learner.backbone)
+
+    @torch.no_grad()
+    def embed(self, ids=range(8)):
+        """Features of test images, computed afresh."""
+        return self.learner.embed(self.batch(ids), self.learner.segments)
+
+    @torch.no_grad()
+    def stock_features(self, ids=range(8)):
+        settings = self.settings
+        return stock_timm(settings.backbone_type, settings.backbone_weights, settings.image_size)(
+            self.batch(ids).images
+        )
+
+    def learned(self):
+        """A copy of all state but the backbone's."""
+        state = self.learner.state_dict()
+        return {name: tensor.clone() for name, tensor in state.items() if not name.startswith("backbone.")}
