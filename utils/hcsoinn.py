@@ -210,8 +210,10 @@ class HCSOINN(ClassifierMixin, BaseEstimator):
 
         if afresh:
             validate_data(self, X, reset=True, skip_check_array=True)  # records the width and any column names
-        self.classes_ = labels if afresh else np.union1d(self.classes_, labels)
-        self.manifolds_ = known
+        else:
+            unseen = labels[[label not in known for label in grown]]
+            labels = np.sort(np.concatenate([self.classes_, unseen]), kind="stable")  # merges two sorted runs
+        self.classes_, self.manifolds_ = labels, known
         return self._store(grown)
 
     def _store(self, manifolds: dict[Any, Manifold]) -> Self:

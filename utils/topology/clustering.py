@@ -5,8 +5,7 @@ from typing import NamedTuple
 import numpy as np
 from scipy.cluster import hierarchy
 from scipy.linalg import get_blas_funcs
-from scipy.sparse import coo_array, csr_array
-from scipy.sparse.csgraph import connected_components
+from scipy.sparse import csc_array
 from scipy.spatial.distance import squareform
 
 from hcsoinn.utils.topology.sphere import unit
@@ -38,42 +37,52 @@ def cluster(features: np.ndarray, known: Clusters | None, k: int | None, linkage
     for start in range(0, len(features), BUFFER):
         known = join(known, singletons(features[start : start + BUFFER]))
         if k is not None and len(known.sizes) > k:
-            known = _merge(known, _cut(known, k, linkage))
+            known = _merge(known, _cut(_link(known, linkage), k))
     assert known is not None
     return known
 
 
-def _cut(clusters: Clusters, k: int, linkage: str) -> np.ndarray:
-    """Link the clusters, cut the dendrogram into at most k groups, and give each cluster's group."""
+def _link(clusters: Clusters, linkage: str) -> np.ndarray:
+    """The dendrogram, as SciPy writes it: merge i of n clusters is (one side, the other, distance) and makes n + i."""
     syrk = get_blas_funcs("syrk", [clusters.directions])  # the Gram product, of which only one triangle is computed
     cosines = squareform(syrk(1.0, clusters.directions.T, trans=True, lower=True).T, checks=False)
-    distances = np.subtract(1, np.minimum(cosines, 1, out=cosines), dtype=np.float64)
+    distances = np.subtract(1, cosines, dtype=np.float64)
     if linkage == "average" and clusters.sizes.max() > 1:
-        return _cut_by_size(squareform(distances), clusters.sizes, k)
-    return hierarchy.fcluster(hierarchy.linkage(distances, linkage), k, "maxclust")
+        return _link_by_size(squareform(distances), clusters.sizes)
+    return hierarchy.linkage(distances, linkage)[:, :3]
 
 
-def _cut_by_size(distances: np.ndarray, sizes: np.ndarray, k: int) -> np.ndarray:
+def _link_by_size(distances: np.ndarray, sizes: np.ndarray) -> np.ndarray:
     """Average linkage from clusters of unequal size, which SciPy lacks, by the nearest-neighbour chain."""
     n, sizes = len(sizes), sizes.copy()
     np.fill_diagonal(distances, np.inf)
-    merged = np.zeros(n)  # infinite for a cluster that has gone into another
-    pairs, heights, chain = [], [], [0]
-    while len(pairs) < n - 1:
+    names = list(range(n))  # what the dendrogram calls the cluster in each row
+    gone = np.zeros(n)  # infinite for a row that has been merged into another
+    merges: list[tuple[int, int, float]] = []
+    chain = [0]
+    while len(merges) < n - 1:
         a = chain[-1]
-        b = int((distances[a] + merged).argmin())
+        b = int((distances[a] + gone).argmin())
         if len(chain) == 1 or distances[a, b] < distances[a, chain[-2]]:
             chain.append(b)
             continue
-        a, b = sorted(chain[-2:])  # each other's nearest; the lower one lives on, so cluster 0 always does
+        a, b = sorted(chain[-2:])  # each other's nearest; the lower row lives on, so row 0 always does
         chain = chain[:-2] or [0]
-        pairs.append((a, b))
-        heights.append(distances[a, b])
+        merges.append((names[a], names[b], distances[a, b]))
         distances[a] = distances[:, a] = (sizes[a] * distances[a] + sizes[b] * distances[b]) / (sizes[a] + sizes[b])
-        sizes[a] += sizes[b]
-        merged[b] = np.inf
-    below = np.array(pairs)[heights <= np.sort(heights)[n - k - 1]]
-    return connected_components(coo_array((np.ones(len(below)), below.T), shape=(n, n)), directed=False)[1]
+        names[a], sizes[a], gone[b] = n + len(merges) - 1, sizes[a] + sizes[b], np.inf
+    return np.array(merges)
+
+
+def _cut(merges: np.ndarray, k: int) -> np.ndarray:
+    """Each leaf's group, at the lowest cut that leaves at most k. SciPy's `maxclust`, less its slow input checks."""
+    n, heights = len(merges) + 1, merges[:, 2]
+    made = np.flatnonzero(heights <= np.sort(heights)[n - k - 1])
+    parents = np.arange(2 * n - 1)
+    parents[merges[made, :2].astype(np.intp)] = n + made[:, None]
+    for _ in range(n.bit_length()):  # each round doubles the distance climbed
+        parents = parents[parents]
+    return parents[:n]
 
 
 def _merge(clusters: Clusters, groups: np.ndarray) -> Clusters:
@@ -82,5 +91,5 @@ def _merge(clusters: Clusters, groups: np.ndarray) -> Clusters:
     groups = first.argsort().argsort()[groups]
     sizes = np.bincount(groups, clusters.sizes).astype(np.int64)
     shares = (clusters.sizes / sizes[groups]).astype(clusters.centres.dtype)
-    average = csr_array((shares, groups, np.arange(len(groups) + 1))).T  # [groups, clusters]
+    average = csc_array((shares, groups, np.arange(len(groups) + 1)))  # [groups, clusters]
     return Clusters(average @ clusters.directions, average @ clusters.centres, sizes)
