@@ -17,13 +17,14 @@ from hcsoinn.utils.star import STAR
 
 
 def make_classifier(settings: Settings) -> HCSOINN:
+    refined = settings.hcsoinn_use_soinn_refinement and settings.hcsoinn_soinn_max_iter > 0
     return HCSOINN(
         alpha=settings.hcsoinn_alpha,
         k_init=settings.hcsoinn_max_proto_per_class,
         linkage=settings.hcsoinn_linkage,
-        refinement=settings.hcsoinn_refinement if settings.hcsoinn_use_soinn_refinement else "none",
+        refinement=settings.hcsoinn_refinement if refined else "none",
         age_max=settings.hcsoinn_soinn_ad,
-        passes=settings.hcsoinn_soinn_max_iter,
+        passes=max(1, settings.hcsoinn_soinn_max_iter),
         prune_degree=settings.hcsoinn_soinn_max_degree_for_removal,
     )
 

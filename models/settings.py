@@ -35,7 +35,7 @@ class HeadSettings(Schema):
     hcsoinn_linkage: Literal["average", "complete", "single", "weighted"] = "average"
     hcsoinn_use_soinn_refinement: bool = True
     hcsoinn_refinement: Literal["published", "printed"] = "published"
-    hcsoinn_soinn_ad: NonNegativeInt = 20
+    hcsoinn_soinn_ad: PositiveInt = 20
     hcsoinn_soinn_max_iter: NonNegativeInt = 1
     hcsoinn_soinn_max_degree_for_removal: NonNegativeInt = 1
     hcsoinn_late_nodes: bool = False
