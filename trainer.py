@@ -104,7 +104,7 @@ class Experiment:
                 "test_images": len(data.test),
             },
             "scaled_down": bool(limits),
-            "notes": [f"Scaled down: {', '.join(limits)}"] * bool(limits) + settings.caveats(),
+            "notes": [f"Scaled down: {', '.join(limits)}"] * bool(limits) + learner.caveats(),
             "heads": {name: histories[name].summary() | head.facts() for name, head in pipeline.heads.items()},
         }
 

@@ -72,6 +72,10 @@ class Learner(nn.Module, ABC):
         """Set only by a method whose features depend on the batch. Otherwise the device decides."""
         return None
 
+    def caveats(self) -> list[str]:
+        """Those of the settings, and any that depend on the tasks so far."""
+        return self.settings.caveats()
+
     def pilot_preprocessing(self) -> Preprocessing:
         """The transforms of the method's published recipe."""
         return Preprocessing()
