@@ -1,0 +1,162 @@
+"""SEMA (Wang et al., CVPR 2025), with the recipe of its published code.
+
+The first task trains an adapter in every block. In the last blocks each adapter has a descriptor of the inputs it
+has seen; such a block gains an adapter when a later task looks strange to all its descriptors. A router mixes them.
+"""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Annotated, ClassVar, Self
+
+import torch
+from pydantic import (
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    field_validator,
+    model_validator,
+)
+from torch import Tensor, nn
+
+from hcsoinn.backbone.sema import Descriptor, Expert, Mixture, plain_adapter
+from hcsoinn.backbone.vit import Hook, ViT
+from hcsoinn.models import base
+from hcsoinn.models.linear_head import LinearHeadSettings
+from hcsoinn.models.task import Batch, Task
+from hcsoinn.models.training import Step, classification, train
+from hcsoinn.utils.errors import UserError
+from hcsoinn.utils.report.log import log, progress
+
+
+class Settings(LinearHeadSettings):
+    batch_size: PositiveInt = 32
+    func_epoch: NonNegativeInt = 5
+    init_lr: PositiveFloat = 0.005
+    ffn_num: PositiveInt = 16  # an adapter's rank
+
+    rd_epoch: PositiveInt = 20
+    rd_lr: PositiveFloat = 0.01
+    rd_dim: PositiveInt = 128  # the width of a descriptor's code
+    buffer_size: Annotated[int, Field(ge=3)] = 500  # how many of its last training errors make its record
+
+    adapt_start_layer: NonNegativeInt = 9  # the blocks that may grow, both ends included
+    adapt_end_layer: NonNegativeInt = 11
+    detect_batch_size: PositiveInt = 128
+    exp_threshold: NonNegativeFloat = 2.0
+
+    inert: ClassVar = {"ffn_adapter_type", "vpt_type", "prompt_token_num"}
+
+    @field_validator("optimizer")
+    @classmethod
+    def _adam_as_published(cls, name: str) -> str:
+        return "adamw" if name == "adam" else name
+
+    @model_validator(mode="after")
+    def _check_blocks(self) -> Self:
+        if self.adapt_start_layer > self.adapt_end_layer:
+            raise ValueError("adapt_start_layer must not be above adapt_end_layer")
+        return self
+
+
+class Learner(base.Learner):
+    settings: Settings
+
+    def __init__(self, settings: Settings, backbone: ViT, n_tasks: int) -> None:
+        super().__init__(settings, backbone, n_tasks)
+        if settings.adapt_end_layer >= backbone.depth:
+            raise UserError(f"adapt_end_layer: the last block is {backbone.depth - 1}")
+        growing = range(settings.adapt_start_layer, settings.adapt_end_layer + 1)
+        make_expert = partial(Expert, backbone.width, settings.ffn_num, settings.rd_dim)
+        self.mixtures = {block: Mixture(make_expert) for block in growing}
+        self.branches = nn.ModuleList(
+            self.mixtures[block] if block in growing else plain_adapter(backbone.width, settings.ffn_num)
+            for block in range(backbone.depth)
+        )
+        self.hooks = {
+            block: Hook(branch=part, mixes_tokens=block in growing) for block, part in enumerate(self.branches)
+        }
+        self.fc = settings.make_head(backbone.width, zero_bias=True)
+
+    def grow(self, classes: range) -> None:
+        self.fc.grow(len(classes))
+
+    def fit(self, task: Task) -> Sequence[int]:
+        if task.index == 0:
+            self.fit_experts(task, range(self.backbone.depth))
+        elif not self.expand(task):
+            self.fit_function(task, [])
+            return []
+        return self.segments
+
+    def expand(self, task: Task) -> bool:
+        """Scan the task until a whole scan adds nothing. A block grows once at most. Whether any did."""
+        waiting, grew = list(self.mixtures), True
+        while waiting and grew:
+            grew, batches = False, task.shuffled(self.settings.detect_batch_size)
+            for batch in progress(task.augmented(batches), "scanning", len(batches)):
+                if (block := self.first_surprised(batch, waiting)) is not None:
+                    self.mixtures[block].grow()
+                    log.info(f"Adapter {block}.{len(self.mixtures[block].experts) - 1} added at block {block}")
+                    self.fit_experts(task, [block])
+                    waiting.remove(block)
+                    grew = True
+                if not waiting:
+                    break
+        return len(waiting) < len(self.mixtures)
+
+    @torch.no_grad()
+    def first_surprised(self, batch: Batch, blocks: list[int]) -> int | None:
+        """The shallowest of the blocks to which the batch is new."""
+        means, threshold = self.token_means(batch, blocks), self.settings.exp_threshold
+        return next((block for block in blocks if self.mixtures[block].novelty(means[block]) > threshold), None)
+
+    def fit_experts(self, task: Task, blocks: Sequence[int]) -> None:
+        """The two phases for the newest modules of some blocks, which never train again."""
+        experts = {block: self.mixtures[block].experts[-1] for block in blocks if block in self.mixtures}
+        modules = [self.branches[block] for block in blocks if block not in experts]
+        modules += [module for expert in experts.values() for module in (expert.adapter, expert.router)]
+        self.fit_function(task, modules)
+        self.fit_descriptors(task, {block: expert.descriptor for block, expert in experts.items()})
+
+    def fit_function(self, task: Task, modules: list[nn.Module]) -> None:
+        def objective(batch: Batch) -> Step:
+            return classification(self.scores(self.embed(batch, self.segments)), batch, task)
+
+        plan = self.settings.plan(self.settings.func_epoch, self.settings.init_lr)
+        train(self, task, nn.ModuleList([*modules, self.fc]).parameters(), objective, plan)
+
+    def fit_descriptors(self, task: Task, descriptors: dict[int, Descriptor]) -> None:
+        blocks, history = list(descriptors), []
+
+        def objective(batch: Batch) -> Step:
+            means = self.token_means(batch, blocks)
+            errors = torch.stack([descriptors[block](means[block]) for block in blocks])  # [blocks, B]
+            history.append(errors.detach())
+            return Step(errors.mean(1).sum())
+
+        log.info(f"Task {task.index}, descriptors of blocks {blocks}")
+        plan = self.settings.plan(self.settings.rd_epoch, self.settings.rd_lr)
+        train(self, task, nn.ModuleList(descriptors.values()).parameters(), objective, plan)
+        for block, errors in zip(blocks, torch.cat(history, dim=1), strict=True):
+            descriptors[block].record(errors[-self.settings.buffer_size :])
+
+    @torch.no_grad()
+    def token_means(self, batch: Batch, blocks: list[int]) -> dict[int, Tensor]:
+        """What the descriptors of the blocks see, [B, D] each, from a pass that ends at the deepest."""
+        means = {}
+
+        def watch(block: int, h: Tensor) -> Tensor:
+            means[block] = h.float().mean(1)
+            return self.mixtures[block](h)
+
+        hooks = self.hooks | {block: Hook(branch=partial(watch, block), mixes_tokens=True) for block in blocks}
+        self.backbone.blocks(self.backbone.tokens(batch.images), hooks, stop=max(blocks) + 1, class_only=True)
+        return means
+
+    def embed(self, batch: Batch, segments: Sequence[int]) -> Tensor:
+        return self.backbone(batch.images, self.hooks)[:, None]
+
+    def scores(self, features: Tensor) -> Tensor:
+        return self.fc(features[:, 0])
