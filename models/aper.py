@@ -1,0 +1,71 @@
+"""What the variants of APER share (Zhou et al., IJCV 2024), with LAMDA-PILOT's recipe.
+
+The first task tunes the ViT, and nothing trains after it. A feature is the frozen ViT's beside the tuned one's, and
+a class's score is one cosine between that pair and the class's mean.
+"""
+
+from abc import abstractmethod
+from collections.abc import Sequence
+from typing import ClassVar
+
+import torch
+from pydantic import NonNegativeInt, field_validator
+from torch import Tensor, nn
+
+from hcsoinn.backbone.vit import ViT
+from hcsoinn.convs.linears import CosineLinear
+from hcsoinn.models import base
+from hcsoinn.models.task import Batch, Task
+from hcsoinn.models.training import Step, TrainingSettings, classification, train
+from hcsoinn.utils.ncm import NCM
+
+FROZEN, TUNED = range(2)  # the segments
+
+
+class AperSettings(TrainingSettings):
+    tuned_epoch: NonNegativeInt = 20
+
+    inert: ClassVar = {"ffn_num", "vpt_type", "prompt_token_num"}  # except in the variant that declares them
+
+    @field_validator("optimizer")
+    @classmethod
+    def _adam_as_in_pilot(cls, name: str) -> str:
+        return "adamw" if name == "adam" else name
+
+
+class AperLearner(base.Learner):
+    settings: AperSettings
+
+    def __init__(self, settings: AperSettings, backbone: ViT, n_tasks: int) -> None:
+        super().__init__(settings, backbone, n_tasks)
+        self.tuner = self.make_tuner()
+        self.prototypes = NCM()
+
+    @abstractmethod
+    def make_tuner(self) -> nn.Module:
+        """All that the first task trains. Called with the frozen ViT and images, it gives their features [B, D]."""
+
+    def fit(self, task: Task) -> Sequence[int]:
+        if task.index > 0:
+            return []
+        head = CosineLinear(self.backbone.width, len(task.classes)).to(task.loader.machine.device)  # then discarded
+
+        def objective(batch: Batch) -> Step:
+            return classification(head(self.tuner(self.backbone, batch.images)), batch, task)
+
+        plan = self.settings.plan(self.settings.tuned_epoch, self.settings.init_lr)
+        train(self, task, [*self.tuner.parameters(), *head.parameters()], objective, plan)
+        return [TUNED]
+
+    def remember(self, task: Task) -> None:
+        self.prototypes.partial_fit(task.features(self.segments).flatten(1), task.labels)
+
+    def embed(self, batch: Batch, segments: Sequence[int]) -> Tensor:
+        halves = [batch.frozen if half == FROZEN else self.tuner(self.backbone, batch.images) for half in segments]
+        return torch.stack(halves, dim=1)
+
+    def scores(self, features: Tensor) -> Tensor:
+        return self.prototypes.class_scores(features.flatten(1))
+
+    def space(self, task: int) -> range:
+        return range(2)

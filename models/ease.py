@@ -1,0 +1,116 @@
+"""EASE (Zhou et al., CVPR 2024), with LAMDA-PILOT's recipe.
+
+Each task trains an adapter set of its own, whose feature is a new subspace (a segment). Old classes get a synthetic
+prototype there, and a class's score is a weighted sum of its cosines in all subspaces.
+"""
+
+from collections.abc import Sequence
+from typing import ClassVar, cast
+
+import torch
+import torch.nn.functional as F
+from pydantic import NonNegativeFloat, PositiveFloat, PositiveInt
+from torch import Tensor, nn
+
+from hcsoinn.backbone.adapter_set import AdapterSet, adapted_features
+from hcsoinn.backbone.vit import ViT
+from hcsoinn.convs.linears import CosineLinear
+from hcsoinn.models import base
+from hcsoinn.models.schedule import ScheduleSettings
+from hcsoinn.models.task import Batch, Task
+from hcsoinn.models.training import Step, classification, train
+from hcsoinn.utils.ncm import NCM, cosines
+
+
+class Settings(ScheduleSettings):
+    init_lr: PositiveFloat = 0.025
+    ffn_num: PositiveInt = 64  # the adapters' bottleneck
+    alpha: NonNegativeFloat = 0.1  # the weight of all other tasks' subspaces together; a class's own has 1
+    recalc_sim: bool = True  # synthesise afresh in each task, with every later class as a donor
+    use_reweight: bool = True  # if not, one cosine over all subspaces
+    use_diagonal: bool = False  # leave other tasks' subspaces out
+    use_init_ptm: bool = False  # the frozen feature is a subspace too, the first
+    beta: NonNegativeFloat = 0.0  # its weight
+
+    inert: ClassVar = {"adapter_num", "vpt_type", "prompt_token_num"}
+    fixed: ClassVar = {
+        "use_old_data": (False, "the oracle that reads old classes' training images"),
+        "moni_adam": (False, "the imitation of APER (use aper_adapter)"),
+    }
+
+
+class Learner(base.Learner):
+    settings: Settings
+    prototypes: Tensor  # P[class, subspace, D]
+
+    def __init__(self, settings: Settings, backbone: ViT, n_tasks: int) -> None:
+        super().__init__(settings, backbone, n_tasks)
+        self.offset = int(settings.use_init_ptm)  # task i's subspace is segment i + offset
+        self.sets = nn.ModuleList()
+        self.register_buffer("prototypes", torch.zeros(0, self.offset, backbone.width))
+
+    def grow(self, classes: range) -> None:
+        self.sets.append(AdapterSet(self.backbone, self.settings.ffn_num))
+        self.prototypes = F.pad(self.prototypes, (0, 0, 0, 1, 0, len(classes)))
+
+    def fit(self, task: Task) -> Sequence[int]:
+        newest = self.sets[-1]
+        head = CosineLinear(self.backbone.width, len(task.classes)).to(task.loader.machine.device)  # then discarded
+
+        def objective(batch: Batch) -> Step:
+            return classification(head(newest(self.backbone, batch.images)), batch, task)
+
+        train(self, task, [*newest.parameters(), *head.parameters()], objective, self.settings.task_plan(task.index))
+        return []
+
+    def remember(self, task: Task) -> None:
+        real = NCM()
+        real.partial_fit(task.features(self.segments).flatten(1), task.labels)
+        self.prototypes[task.classes.start :] = real.means.unflatten(1, (len(self.segments), -1))
+        for later in range(1, task.index + 1) if self.settings.recalc_sim else [task.index]:
+            for earlier in range(later):
+                self._synthesise(earlier, later)
+
+    def _synthesise(self, i: int, j: int) -> None:
+        """P[c, j] = Σ_d softmax_d(cos(P[c, i], P[d, i])) P[d, j], for c of task i, and donors d from task j on."""
+        old, donors = self.prototypes[self.tasks[i].start : self.tasks[i].stop], self.prototypes[self.tasks[j].start :]
+        i, j = i + self.offset, j + self.offset
+        old[:, j] = cosines(old[:, i], donors[:, i]).softmax(1) @ donors[:, j]
+
+    def embed(self, batch: Batch, segments: Sequence[int]) -> Tensor:
+        sets = {s: cast(AdapterSet, self.sets[s - self.offset]) for s in segments if s >= self.offset}
+        adapted = dict(zip(sets, adapted_features(self.backbone, batch.images, sets.values()), strict=True))
+        return torch.stack([batch.frozen if s < self.offset else adapted[s] for s in segments], dim=1)
+
+    def scores(self, features: Tensor) -> Tensor:
+        weights = torch.cat([self._weights(task).expand(len(own), -1) for task, own in enumerate(self.tasks)])
+        return self._similarity(features, self.prototypes, weights)
+
+    def head_scores(self, classifier: base.Classifier, features: Tensor, space: range) -> Tensor:
+        if isinstance(classifier, NCM):
+            return self.match(features, classifier.means, classifier.classes, space)
+        return super().head_scores(classifier, features, space)
+
+    def match(self, features: Tensor, vectors: Tensor, labels: Tensor, space: range) -> Tensor:
+        """Scores [n, m] for any raw vectors [m, space × D] of one task, as if they were its prototypes.
+
+        In the subspaces that came later, each takes the synthetic prototype of its label.
+        """
+        whole = torch.cat([vectors.unflatten(1, (len(space), -1)), self.prototypes[labels, space.stop :]], dim=1)
+        return self._similarity(features, whole, self._weights(space[-1] - self.offset))
+
+    def space(self, task: int) -> range:
+        return range(self.offset + task + 1)
+
+    def _weights(self, task: int) -> Tensor:
+        """w(c, j) for the classes of a task, [subspaces]."""
+        settings, tasks = self.settings, range(len(self.tasks))
+        frozen, other = (settings.beta, settings.alpha / max(tasks[-1], 1)) if settings.use_reweight else (1, 1)
+        adapted = [1 if j == task else 0 if settings.use_diagonal else other for j in tasks]
+        return self.prototypes.new_tensor([frozen] * self.offset + adapted)
+
+    def _similarity(self, features: Tensor, vectors: Tensor, weights: Tensor) -> Tensor:
+        """Σ_j w_j cos(f_j, v_j) as one product: [n, subspaces, D] and [m, subspaces, D] → [n, m]."""
+        if not self.settings.use_reweight:
+            return cosines(features.flatten(1), (weights[..., None] * vectors).flatten(1))
+        return F.normalize(features, dim=2).flatten(1) @ (weights[..., None] * F.normalize(vectors, dim=2)).flatten(1).T
