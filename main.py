@@ -98,7 +98,19 @@ def embed(argv: list[str]) -> None:
     export_features(settings, choose_machine(args, settings, ignored), args.data_root, args.out)
 
 
-COMMANDS = {"embed": embed}
+def report(argv: list[str]) -> None:
+    """Make one table and plots of any finished runs."""
+    parser = command_parser("report")
+    parser.add_argument("runs", nargs="+", type=Path, metavar="RUN_DIR", help="searched for results.json, at any depth")
+    parser.add_argument("--output", type=Path, metavar="DIR", help="where the files go (default: under logs/)")
+    args = parser.parse_args(argv)
+
+    from hcsoinn.utils.report.compare import compare_runs
+
+    compare_runs(args.runs, args.output)
+
+
+COMMANDS = {"embed": embed, "report": report}
 
 
 def command_parser(name: str) -> Parser:

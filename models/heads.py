@@ -14,10 +14,13 @@ C = TypeVar("C", bound=Classifier)
 
 
 class Head(ABC):
-    """In each task: `follow` the drift that training caused, `add` the new classes, then give `scores`."""
+    """In each task: `prepare`, and after training `follow` the drift, `add` the new classes and give `scores`."""
 
     def __init__(self, learner: Learner) -> None:
         self.learner = learner
+
+    def prepare(self, task: Task) -> None:  # noqa: B027
+        """See the task's features as they are before the learner grows and trains."""
 
     def follow(self, task: Task) -> None:  # noqa: B027
         """Move what is known of the old classes to where the learner now puts them."""

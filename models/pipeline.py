@@ -6,24 +6,10 @@ from torch import Tensor
 
 from hcsoinn.models.base import Learner
 from hcsoinn.models.embedding import Embedder
-from hcsoinn.models.heads import FeatureHead, Head, OwnHead
-from hcsoinn.models.plugin import plugin_heads
+from hcsoinn.models.lineup import make_heads
 from hcsoinn.models.task import Task
 from hcsoinn.utils.machine import Stopwatch
-from hcsoinn.utils.ncm import NCM
 from hcsoinn.utils.report.log import log
-
-
-def make_heads(learner: Learner) -> dict[str, Head]:
-    settings = learner.settings
-    heads: dict[str, Head] = {}
-    if settings.own_head:
-        heads[settings.own_head] = OwnHead(learner)
-    if settings.use_ncm:
-        heads["NCM"] = FeatureHead(learner, NCM)
-    if settings.use_hc_soinn:
-        heads |= plugin_heads(learner)
-    return heads
 
 
 class Pipeline:
@@ -45,6 +31,9 @@ class Pipeline:
         log.debug(f"Trainable params: {sum(p.numel() for p in learner.parameters() if p.requires_grad)}")
         log.info(f"Learning on {classes.start}-{classes.stop}")
 
+        for name, head in self.heads.items():
+            with self.clock(f"build {name}"):
+                head.prepare(task)
         with self.clock("train"):
             # A stream of random numbers for each task, so nothing between two tasks can shift it.
             torch.manual_seed(int(np.random.SeedSequence([self.seed, task.index]).generate_state(1)[0]))

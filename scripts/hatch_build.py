@@ -19,4 +19,4 @@ class PackageInit(BuildHookInterface):
 
     def initialize(self, version: str, build_data: dict[str, Any]) -> None:
         if version != "editable":
-            build_data["force_include"]["hcsoinn.py"] = "hcsoinn/__init__.py"
+            build_data["force_include"]["hcsoinn.py"] = "__init__.py"  # `sources` puts it under hcsoinn/
