@@ -1,5 +1,6 @@
 """Tables of results."""
 
+import re
 from collections.abc import Sequence
 from statistics import mean
 from typing import Any
@@ -7,6 +8,12 @@ from typing import Any
 
 def figure(value: float | None) -> str:
     return "" if value is None else f"{value:.2f}"
+
+
+def csv_cell(text: str) -> str:
+    """Text that a spreadsheet will not run as a formula. Numbers stay numbers; quoting is left to `csv.writer`."""
+    is_formula = text.startswith(("\t", "\r")) or text.lstrip().startswith(("=", "+", "-", "@"))
+    return f"'{text}" if is_formula and not re.fullmatch(r"[+-]?[0-9]+(\.[0-9]+)?", text) else text
 
 
 def markdown(rows: Sequence[Sequence[str]]) -> str:
