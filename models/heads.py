@@ -2,15 +2,28 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from typing import Any, Generic, TypeVar
+from itertools import chain
+from typing import Any, Generic, Protocol, TypeVar
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from hcsoinn.models.base import Classifier, Learner
 from hcsoinn.models.task import Task
+from hcsoinn.utils.state import State, count_bytes
 
-C = TypeVar("C", bound=Classifier)
+
+class Restorable(Classifier, Protocol):
+    def state(self) -> State: ...
+    def restore(self, state: State, /) -> Any: ...
+
+
+C = TypeVar("C", bound=Restorable)
+
+
+def space_name(space: range) -> str:
+    """Its key in a state."""
+    return f"segments_{space.start}_{space.stop}"
 
 
 class Head(ABC):
@@ -19,6 +32,10 @@ class Head(ABC):
     def __init__(self, learner: Learner) -> None:
         self.learner = learner
 
+    @property
+    def device(self) -> torch.device:
+        return next(chain(self.learner.parameters(), self.learner.buffers())).device
+
     def prepare(self, task: Task) -> None:  # noqa: B027
         """See the task's features as they are before the learner grows and trains."""
 
@@ -26,7 +43,7 @@ class Head(ABC):
         """Move what is known of the old classes to where the learner now puts them."""
 
     def add(self, task: Task) -> None:  # noqa: B027
-        """Learn the task's classes."""
+        """Learn the task's classes, or more images of an earlier task's."""
 
     @abstractmethod
     def scores(self, features: Tensor) -> Tensor:
@@ -36,9 +53,16 @@ class Head(ABC):
         """The ids of the training images that the head will ask to have embedded again."""
         return set()
 
+    def state(self) -> State:
+        """All that the head has learned, between two tasks."""
+        return {}
+
+    def restore(self, state: State) -> None:  # noqa: B027
+        """Take up a `state`, in a fresh head whose learner has been through the same tasks and is on its device."""
+
     def facts(self) -> dict[str, Any]:
         """What the results tell of the head, beside its accuracy."""
-        return {"stored_images": len(self.stored_images())}
+        return {"stored_images": len(self.stored_images()), "bytes": count_bytes(self.state())}
 
 
 class OwnHead(Head):
@@ -65,3 +89,13 @@ class FeatureHead(Head, Generic[C]):
     def scores(self, features: Tensor) -> Tensor:
         columns = [self.learner.head_scores(part, features, space) for space, part in self.classifiers.items()]
         return torch.cat(columns, dim=1)
+
+    def state(self) -> State:
+        return {"classifiers": {space_name(space): part.state() for space, part in self.classifiers.items()}}
+
+    def restore(self, state: State) -> None:
+        for space in dict.fromkeys(map(self.learner.space, range(len(self.learner.tasks)))):
+            self.classifiers[space] = part = self.make()
+            part.restore(state["classifiers"][space_name(space)])
+            if isinstance(part, nn.Module):
+                part.to(self.device)

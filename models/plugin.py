@@ -8,12 +8,13 @@ from torch import Tensor
 
 from hcsoinn.models.base import Learner
 from hcsoinn.models.fusion import FusionHead
-from hcsoinn.models.heads import FeatureHead, Head
+from hcsoinn.models.heads import FeatureHead, Head, space_name
 from hcsoinn.models.settings import Settings
 from hcsoinn.models.task import Task
 from hcsoinn.utils.hcsoinn import HCSOINN
 from hcsoinn.utils.ncm import NCM
 from hcsoinn.utils.star import STAR
+from hcsoinn.utils.state import State
 
 
 def make_classifier(settings: Settings) -> HCSOINN:
@@ -38,8 +39,9 @@ class TopologyHead(FeatureHead[HCSOINN]):
 
     def add(self, task: Task) -> None:
         super().add(task)
-        if self.learner.settings.hcsoinn_late_nodes:
-            self.newest = NCM()
+        if self.learner.settings.hcsoinn_late_nodes and task.index == len(self.learner.tasks) - 1:
+            if self.newest is None or self.newest.classes[0] < self.learner.tasks[-1].start:
+                self.newest = NCM()
             self.newest.partial_fit(task.features(self.learner.space(task.index)).flatten(1), task.labels)
 
     def scores(self, features: Tensor) -> Tensor:
@@ -48,6 +50,14 @@ class TopologyHead(FeatureHead[HCSOINN]):
             space = self.learner.space(len(self.learner.tasks) - 1)
             scores[:, self.newest.classes] = self.learner.head_scores(self.newest, features, space)
         return scores
+
+    def state(self) -> State:
+        return super().state() | ({} if self.newest is None else {"newest": self.newest.state()})
+
+    def restore(self, state: State) -> None:
+        super().restore(state)
+        if "newest" in state:
+            self.newest = NCM().restore(state["newest"]).to(self.device)
 
     def facts(self) -> dict[str, Any]:
         parts = self.classifiers.values()
@@ -77,6 +87,15 @@ class AlignedHead(TopologyHead):
 
     def stored_images(self) -> set[int]:
         return {int(id_) for star in self.aligners.values() for id_ in star.anchors}
+
+    def state(self) -> State:
+        return super().state() | {"aligners": {space_name(space): s.state() for space, s in self.aligners.items()}}
+
+    def restore(self, state: State) -> None:
+        super().restore(state)
+        for space, part in self.classifiers.items():
+            self.aligners[space] = STAR(part, self.learner.settings.star_lambda)
+            self.aligners[space].restore(state["aligners"][space_name(space)])
 
 
 def _embed_anchors(task: Task, space: range, ids: list[int]) -> Tensor:

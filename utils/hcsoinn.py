@@ -11,9 +11,10 @@ from sklearn.base import BaseEstimator, ClassifierMixin
 from sklearn.utils._param_validation import Interval, StrOptions
 from sklearn.utils.validation import check_is_fitted, validate_data
 
+from hcsoinn.utils.state import State
 from hcsoinn.utils.topology.clustering import LINKAGES
 from hcsoinn.utils.topology.inputs import as_features, as_queries, as_shifts, rows_by_label, to_host
-from hcsoinn.utils.topology.manifold import Manifold, grow, shift
+from hcsoinn.utils.topology.manifold import Manifold, grow, pack, shift, unpack
 from hcsoinn.utils.topology.refinement import REFINEMENTS
 from hcsoinn.utils.topology.scoring import Prototypes, dual_views, stack_prototypes
 from hcsoinn.utils.topology.threads import one_blas_thread
@@ -155,6 +156,17 @@ class HCSOINN(ClassifierMixin, BaseEstimator):
         if label not in self.manifolds_:
             raise ValueError(f"The classifier has not learned the class {label!r}.")
         return self.manifolds_[label]
+
+    def state(self) -> State:
+        """All that was learned, as a fixed number of arrays and a list of labels. The settings are not in it."""
+        return pack(self._in_order()) | {"classes": self.classes_.tolist()}
+
+    def restore(self, state: State) -> Self:
+        """Forget everything, and take up the `state` of a classifier that had the same settings."""
+        manifolds = dict(zip(state["classes"], unpack(state), strict=True))
+        validate_data(self, state["means"], reset=True, skip_check_array=True)
+        self.classes_, self.manifolds_ = np.array(state["classes"]), {}
+        return self._store(manifolds)
 
     @property
     def means_(self) -> np.ndarray:

@@ -1,8 +1,12 @@
 """The nearest-class-mean classifier: the paper's baseline head, and the prototypes of methods that keep them."""
 
+from typing import Self
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+
+from hcsoinn.utils.state import State
 
 
 def cosines(features: Tensor, prototypes: Tensor) -> Tensor:
@@ -37,3 +41,10 @@ class NCM(nn.Module):
 
     def class_scores(self, features: Tensor) -> Tensor:
         return cosines(features, self.means)
+
+    def state(self) -> State:
+        return {"classes": self.classes, "counts": self.counts, "sums": self.sums}
+
+    def restore(self, state: State) -> Self:
+        self.classes, self.counts, self.sums = (torch.as_tensor(state[name]) for name in ("classes", "counts", "sums"))
+        return self

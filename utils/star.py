@@ -10,6 +10,7 @@ from numpy.typing import ArrayLike
 from sklearn.utils.validation import validate_data
 
 from hcsoinn.utils.hcsoinn import HCSOINN
+from hcsoinn.utils.state import State, as_array, split
 from hcsoinn.utils.topology.inputs import as_features, rows_by_label
 from hcsoinn.utils.topology.sphere import unit
 from hcsoinn.utils.topology.threads import one_blas_thread
@@ -105,6 +106,40 @@ class STAR:
         self.tracks = tracks
         return self
 
+    def state(self) -> State:
+        """The anchors and their drifts, without the head. Anchors must be JSON values, or arrays of one shape."""
+        tracks = self.tracks.values()
+        if not tracks:
+            return {"classes": []}
+        return {
+            "classes": list(self.tracks),
+            "anchors": _stack(self.anchors),
+            "n_anchors": np.array([len(track.samples) for track in tracks]),
+            "references": np.concatenate([track.references for track in tracks]),
+            "drifts": np.concatenate([track.drifts for track in tracks]),
+            "n_nodes": np.array([len(track.anchor_of) for track in tracks]),
+            "anchor_of": np.concatenate([track.anchor_of for track in tracks]),
+            "n_learned": np.array([track.n_learned for track in tracks]),
+        }
+
+    def restore(self, state: State) -> Self:
+        """Take up the `state` of an aligner. Its head is restored separately."""
+        tracks = {}
+        if state["classes"]:
+            anchors = iter(state["anchors"])
+            for label, references, drifts, anchor_of, n_learned in zip(
+                state["classes"],
+                split(state["references"], state["n_anchors"]),
+                split(state["drifts"], state["n_anchors"]),
+                split(state["anchor_of"], state["n_nodes"]),
+                as_array(state["n_learned"]).tolist(),
+                strict=True,
+            ):
+                samples = [_own_copy(next(anchors)) for _ in references]
+                tracks[label] = Track(samples, references, drifts, anchor_of, n_learned)
+        self.tracks = tracks
+        return self
+
     def _choose(self, label: Any, features: np.ndarray, samples: Any, rows: list[int]) -> Track:
         manifold = self.head.manifold(label)
         references = np.asarray(features, dtype=np.float32)
@@ -157,6 +192,15 @@ def match_in_order(raw_nodes: np.ndarray, candidates: np.ndarray) -> list[int]:
         matches.append(int(closeness.argmax()))
         taken[matches[-1]] = True
     return matches
+
+
+def _stack(samples: list[Any]) -> Any:
+    """Arrays or tensors as one, and anything else as a list of plain values."""
+    if isinstance(samples[0], torch.Tensor):
+        return torch.stack(samples)
+    if isinstance(samples[0], np.ndarray):
+        return np.stack(samples)
+    return [sample.item() if isinstance(sample, np.generic) else sample for sample in samples]
 
 
 def _own_copy(sample: Any) -> Any:

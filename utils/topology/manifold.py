@@ -4,9 +4,13 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from hcsoinn.utils.state import State, as_array, split
 from hcsoinn.utils.topology.clustering import Clusters, cluster, join, singletons
 from hcsoinn.utils.topology.refinement import refine, unrefined
 from hcsoinn.utils.topology.sphere import lengths, unit
+
+# The arrays of a class in a state, under the name of the count that gives their rows.
+ROWS = {"n_nodes": ("nodes", "raw_nodes"), "n_edges": ("edges",), "n_clusters": ("centres", "sizes", "cohesion")}
 
 
 @dataclass(frozen=True, eq=False)
@@ -75,3 +79,18 @@ def shift(manifold: Manifold, shifts: np.ndarray) -> Manifold:
     nearest = (manifold.centres @ manifold.nodes.T).argmax(axis=1)
     mean = manifold.mean + shifts.mean(axis=0, dtype=np.float64)
     return replace(manifold, mean=mean, nodes=nodes, raw_nodes=raw_nodes, centres=manifold.centres + shifts[nearest])
+
+
+def pack(manifolds: list[Manifold]) -> State:
+    """All classes in a fixed number of arrays."""
+    state = {"means": np.stack([each.mean for each in manifolds])}
+    for count, names in ROWS.items():
+        state[count] = np.array([len(getattr(each, names[0])) for each in manifolds])
+        state |= {name: np.concatenate([getattr(each, name) for each in manifolds]) for name in names}
+    return state
+
+
+def unpack(state: State) -> list[Manifold]:
+    parts = {name: split(state[name], state[count]) for count, names in ROWS.items() for name in names}
+    means = as_array(state["means"]).copy()
+    return [Manifold(mean, **{name: rows[i] for name, rows in parts.items()}) for i, mean in enumerate(means)]
