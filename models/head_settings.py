@@ -14,6 +14,9 @@ class HeadSettings(Schema):
     use_ncm: bool = True
     use_hc_soinn: bool = False
     use_feature_alignment: bool = False
+    use_paper_head: bool = True  # with use_hc_soinn: HC-SOINN, and HC-SOINN+STAR
+    use_whitening: bool = True  # with use_hc_soinn: HC-SOINN-W, and HC-SOINN-W+STAR
+    rivals: list[Literal["RanPAC", "SLDA", "FeCAM"]] = Field([])
 
     hcsoinn_alpha: Fraction = 0.5
     hcsoinn_max_proto_per_class: PositiveInt | None = 60
@@ -25,6 +28,9 @@ class HeadSettings(Schema):
     hcsoinn_soinn_max_degree_for_removal: NonNegativeInt = 1
     hcsoinn_late_nodes: bool = False
     star_lambda: Annotated[float, Field(gt=0, le=1)] = 0.999
+
+    hcsoinn_w_alpha: Fraction = 0.75
+    star_anchors_per_class: PositiveInt = 5  # of HC-SOINN-W+STAR; the paper's STAR keeps one for each node
 
     use_hc_soinn_fc_fusion: bool = False
     hc_soinn_fc_fusion_a: NonNegativeFloat | None = None
@@ -54,6 +60,10 @@ class HeadSettings(Schema):
         for key in ("use_feature_alignment", "use_hc_soinn_fc_fusion"):
             if getattr(self, key) and not self.use_hc_soinn:
                 raise ValueError(f"{key}: it builds on HC-SOINN, so it needs use_hc_soinn")
-        if not (self.own_head or self.use_ncm or self.use_hc_soinn):
+        if self.use_hc_soinn and not (self.use_paper_head or self.use_whitening):
+            raise ValueError("use_hc_soinn: it needs use_paper_head or use_whitening")
+        if self.use_hc_soinn_fc_fusion and not self.use_paper_head:
+            raise ValueError("use_hc_soinn_fc_fusion: it fuses the paper's head, so it needs use_paper_head")
+        if not (self.own_head or self.use_ncm or self.use_hc_soinn or self.rivals):
             raise ValueError("eval_fc, use_ncm and use_hc_soinn are all false, so nothing would be scored")
         return self

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from hcsoinn.models.base import Classifier, Learner
 from hcsoinn.models.task import Task
+from hcsoinn.utils.rivals import Rival
 from hcsoinn.utils.state import State, count_bytes
 
 
@@ -84,7 +85,10 @@ class FeatureHead(Head, Generic[C]):
         space = self.learner.space(task.index)
         if space not in self.classifiers:
             self.classifiers[space] = self.make()
-        self.classifiers[space].partial_fit(task.features(space).flatten(1), task.labels)
+        self.teach(self.classifiers[space], task.features(space).flatten(1), task.labels)
+
+    def teach(self, classifier: C, features: Tensor, labels: Tensor) -> None:
+        classifier.partial_fit(features, labels)
 
     def scores(self, features: Tensor) -> Tensor:
         columns = [self.learner.head_scores(part, features, space) for space, part in self.classifiers.items()]
@@ -99,3 +103,23 @@ class FeatureHead(Head, Generic[C]):
             part.restore(state["classifiers"][space_name(space)])
             if isinstance(part, nn.Module):
                 part.to(self.device)
+
+
+class RivalHead(Head):
+    """One classifier for all classes, in the first task's space: as published, the rivals adapt to that task alone."""
+
+    def __init__(self, learner: Learner, classifier: Rival) -> None:
+        super().__init__(learner)
+        self.classifier = classifier
+
+    def add(self, task: Task) -> None:
+        self.classifier.partial_fit(task.features(self.learner.space(0)).flatten(1), task.labels)
+
+    def scores(self, features: Tensor) -> Tensor:
+        return self.classifier.class_scores(features[:, self.learner.space(0)].flatten(1))
+
+    def state(self) -> State:
+        return {"classifier": self.classifier.state()}
+
+    def restore(self, state: State) -> None:
+        self.classifier.restore(state["classifier"]).to(self.device)

@@ -1,9 +1,12 @@
 """The heads that a config asks for, under the names that they have in the results."""
 
 from hcsoinn.models.base import Learner
-from hcsoinn.models.heads import FeatureHead, Head, OwnHead
-from hcsoinn.models.plugin import plugin_heads
+from hcsoinn.models.fusion import FusionHead
+from hcsoinn.models.heads import FeatureHead, Head, OwnHead, RivalHead
+from hcsoinn.models.plugin import AlignedHead, Builder, TopologyHead
+from hcsoinn.models.whitened import WhitenedHead
 from hcsoinn.utils.ncm import NCM
+from hcsoinn.utils.rivals import RIVALS
 
 
 def make_heads(learner: Learner) -> dict[str, Head]:
@@ -14,5 +17,21 @@ def make_heads(learner: Learner) -> dict[str, Head]:
     if settings.use_ncm:
         heads["NCM"] = FeatureHead(learner, NCM)
     if settings.use_hc_soinn:
-        heads |= plugin_heads(learner)
+        heads |= _topology_heads(learner)
+    return heads | {name: RivalHead(learner, RIVALS[name]()) for name in settings.rivals}
+
+
+def _topology_heads(learner: Learner) -> dict[str, Head]:
+    settings, builder = learner.settings, Builder(learner.settings)
+    heads: dict[str, Head] = {}
+    if settings.use_paper_head:
+        heads["HC-SOINN"] = TopologyHead(learner, builder)
+        if settings.use_feature_alignment:
+            heads["HC-SOINN+STAR"] = AlignedHead(learner, builder)
+    if settings.use_hc_soinn_fc_fusion:
+        heads["Fusion"] = FusionHead(heads.get("HC-SOINN+STAR", heads["HC-SOINN"]))
+    if settings.use_whitening:
+        heads["HC-SOINN-W"] = WhitenedHead(learner, builder)
+        if settings.use_feature_alignment:
+            heads["HC-SOINN-W+STAR"] = WhitenedHead(learner, builder, settings.star_anchors_per_class)
     return heads

@@ -1,14 +1,15 @@
 """HC-SOINN and STAR as heads of any learner. The mathematics is in utils/; this file only says when to call it."""
 
+from collections.abc import Collection
 from functools import partial
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from hcsoinn.models.base import Learner
-from hcsoinn.models.fusion import FusionHead
-from hcsoinn.models.heads import FeatureHead, Head, space_name
+from hcsoinn.models.heads import FeatureHead, space_name
 from hcsoinn.models.settings import Settings
 from hcsoinn.models.task import Task
 from hcsoinn.utils.hcsoinn import HCSOINN
@@ -17,25 +18,51 @@ from hcsoinn.utils.star import STAR
 from hcsoinn.utils.state import State
 
 
-def make_classifier(settings: Settings) -> HCSOINN:
+def make_classifier(settings: Settings, whiten: bool = False) -> HCSOINN:
     refined = settings.hcsoinn_use_soinn_refinement and settings.hcsoinn_soinn_max_iter > 0
     return HCSOINN(
-        alpha=settings.hcsoinn_alpha,
+        alpha=settings.hcsoinn_w_alpha if whiten else settings.hcsoinn_alpha,
         k_init=settings.hcsoinn_max_proto_per_class,
         linkage=settings.hcsoinn_linkage,
         refinement=settings.hcsoinn_refinement if refined else "none",
         age_max=settings.hcsoinn_soinn_ad,
         passes=max(1, settings.hcsoinn_soinn_max_iter),
         prune_degree=settings.hcsoinn_soinn_max_degree_for_removal,
+        whiten=whiten,
     )
+
+
+def count_nodes(classifiers: Collection[HCSOINN]) -> dict[str, list[int]]:
+    return {
+        "clusters": np.concatenate([part.n_clusters_ for part in classifiers]).tolist(),
+        "nodes": np.concatenate([part.n_nodes_ for part in classifiers]).tolist(),
+    }
+
+
+class Builder:
+    """Builds a task's nodes once for all the heads of a run. Its arrays never change, so heads share them."""
+
+    def __init__(self, settings: Settings) -> None:
+        self.twin = make_classifier(settings)
+        self.samples: tuple[Tensor, Tensor] | None = None  # what the twin was fitted to
+
+    def teach(self, classifier: HCSOINN, features: Tensor, labels: Tensor) -> None:
+        if not (self.samples and all(map(torch.equal, self.samples, (features, labels)))):
+            self.twin.fit(features, labels)
+            self.samples = features, labels
+        classifier.partial_fit_after(self.twin, features, labels)
 
 
 class TopologyHead(FeatureHead[HCSOINN]):
     """HC-SOINN. A class's nodes stay where its own task left them."""
 
-    def __init__(self, learner: Learner) -> None:
+    def __init__(self, learner: Learner, builder: Builder) -> None:
         super().__init__(learner, partial(make_classifier, learner.settings))
+        self.builder = builder
         self.newest: NCM | None = None
+
+    def teach(self, classifier: HCSOINN, features: Tensor, labels: Tensor) -> None:
+        self.builder.teach(classifier, features, labels)
 
     def add(self, task: Task) -> None:
         super().add(task)
@@ -60,18 +87,14 @@ class TopologyHead(FeatureHead[HCSOINN]):
             self.newest = NCM().restore(state["newest"]).to(self.device)
 
     def facts(self) -> dict[str, Any]:
-        parts = self.classifiers.values()
-        return super().facts() | {
-            "clusters": np.concatenate([part.n_clusters_ for part in parts]).tolist(),
-            "nodes": np.concatenate([part.n_nodes_ for part in parts]).tolist(),
-        }
+        return super().facts() | count_nodes(self.classifiers.values())
 
 
 class AlignedHead(TopologyHead):
     """HC-SOINN+STAR: the same nodes, each moved along with one stored training image. Anchors are image ids."""
 
-    def __init__(self, learner: Learner) -> None:
-        super().__init__(learner)
+    def __init__(self, learner: Learner, builder: Builder) -> None:
+        super().__init__(learner, builder)
         self.aligners: dict[range, STAR] = {}
 
     def follow(self, task: Task) -> None:
@@ -100,12 +123,3 @@ class AlignedHead(TopologyHead):
 
 def _embed_anchors(task: Task, space: range, ids: list[int]) -> Tensor:
     return task.embed(np.array(ids), space).flatten(1)
-
-
-def plugin_heads(learner: Learner) -> dict[str, Head]:
-    heads: dict[str, Head] = {"HC-SOINN": TopologyHead(learner)}
-    if learner.settings.use_feature_alignment:
-        heads["HC-SOINN+STAR"] = AlignedHead(learner)
-    if learner.settings.use_hc_soinn_fc_fusion:
-        heads["Fusion"] = FusionHead(heads.get("HC-SOINN+STAR", heads["HC-SOINN"]))
-    return heads

@@ -11,13 +11,15 @@ from sklearn.base import BaseEstimator, ClassifierMixin
 from sklearn.utils._param_validation import Interval, StrOptions
 from sklearn.utils.validation import check_is_fitted, validate_data
 
-from hcsoinn.utils.state import State
+from hcsoinn.utils.state import State, as_array
 from hcsoinn.utils.topology.clustering import LINKAGES
 from hcsoinn.utils.topology.inputs import as_features, as_queries, as_shifts, rows_by_label, to_host
 from hcsoinn.utils.topology.manifold import Manifold, grow, pack, shift, unpack
+from hcsoinn.utils.topology.metric import added_scatter, whitening
 from hcsoinn.utils.topology.refinement import REFINEMENTS
-from hcsoinn.utils.topology.scoring import Prototypes, dual_views, stack_prototypes
+from hcsoinn.utils.topology.scoring import Prototypes, dual_views, stack_prototypes, whiten_prototypes
 from hcsoinn.utils.topology.threads import one_blas_thread
+from hcsoinn.utils.topology.transport import carry, carry_scatter, fit_drift
 
 Matrix = TypeVar("Matrix", np.ndarray, torch.Tensor)  # scores are of the same kind as the features
 
@@ -76,7 +78,8 @@ class HCSOINN(ClassifierMixin, BaseEstimator):
     """
 
     _parameter_constraints: ClassVar[dict[str, list]] = {
-        "alpha": [Interval(Real, 0, 1, closed="both")],
+        "alpha": [Interval(Real, 0, 1, closed="both"), None],
+        "whiten": ["boolean"],
         "k_init": [Interval(Integral, 1, None, closed="left"), None],
         "age_max": [Interval(Integral, 1, None, closed="left")],
         "passes": [Interval(Integral, 1, None, closed="left")],
@@ -91,13 +94,14 @@ class HCSOINN(ClassifierMixin, BaseEstimator):
 
     def __init__(
         self,
-        alpha: float = 0.5,
+        alpha: float | None = None,
         k_init: int | None = 60,
         age_max: int = 20,
         passes: int = 1,
         prune_degree: int = 1,
         refinement: str = "published",
         linkage: str = "average",
+        whiten: bool = False,
     ) -> None:
         self.alpha = alpha
         self.k_init = k_init
@@ -106,6 +110,7 @@ class HCSOINN(ClassifierMixin, BaseEstimator):
         self.prune_degree = prune_degree
         self.refinement = refinement
         self.linkage = linkage
+        self.whiten = whiten
 
     def fit(self, X: ArrayLike, y: ArrayLike) -> Self:
         """Forget everything, and learn features X [n, width] with labels y [n]."""
@@ -118,6 +123,26 @@ class HCSOINN(ClassifierMixin, BaseEstimator):
         needed; where it is given, a label outside it is refused.
         """
         return self._learn(X, y, classes, afresh=not hasattr(self, "classes_"))
+
+    def partial_fit_after(self, twin: "HCSOINN", X: ArrayLike, y: ArrayLike) -> Self:
+        """`partial_fit`, taking the nodes of new classes from a twin that has just built them from the same samples."""
+        return self._learn(X, y, None, afresh=not hasattr(self, "classes_"), built=twin.manifolds_)
+
+    def transport(
+        self, before: ArrayLike, after: ArrayLike, labels: ArrayLike | None = None, ridge: float | None = None
+    ) -> Self:
+        """Follow a change of the network, given the features [n, width] of the same samples before and after it."""
+        check_is_fitted(self)
+        start = as_features(before).astype(np.float64)
+        moves = as_features(after) - start
+        if not moves.any():
+            return self
+        rows = {} if labels is None else dict(zip(*rows_by_label(labels, len(start)), strict=True))
+        drift = fit_drift(start, moves, ridge)
+        residuals = moves - drift(start)
+        if self.whiten:
+            self.scatter_ = carry_scatter(self.scatter_, drift)
+        return self._store({c: carry(old, drift, residuals[rows.get(c, [])]) for c, old in self.manifolds_.items()})
 
     def move(self, shifts: Mapping[Any, ArrayLike]) -> Self:
         """Follow a drift of the features, given for each label that moves as one shift a node, [its nodes, width].
@@ -159,12 +184,15 @@ class HCSOINN(ClassifierMixin, BaseEstimator):
 
     def state(self) -> State:
         """All that was learned, as a fixed number of arrays and a list of labels. The settings are not in it."""
-        return pack(self._in_order()) | {"classes": self.classes_.tolist()}
+        state = pack(self._in_order()) | {"classes": self.classes_.tolist()}
+        return state | ({"scatter": self.scatter_} if self.whiten else {})
 
     def restore(self, state: State) -> Self:
         """Forget everything, and take up the `state` of a classifier that had the same settings."""
         manifolds = dict(zip(state["classes"], unpack(state), strict=True))
         validate_data(self, state["means"], reset=True, skip_check_array=True)
+        if self.whiten:
+            self.scatter_ = as_array(state["scatter"]).copy()
         self.classes_, self.manifolds_ = np.array(state["classes"]), {}
         return self._store(manifolds)
 
@@ -193,7 +221,14 @@ class HCSOINN(ClassifierMixin, BaseEstimator):
     def n_clusters_(self) -> np.ndarray:
         return np.array([len(manifold.sizes) for manifold in self._in_order()])
 
-    def _learn(self, X: ArrayLike, y: ArrayLike, allowed: ArrayLike | None, afresh: bool) -> Self:
+    def _learn(
+        self,
+        X: ArrayLike,
+        y: ArrayLike,
+        allowed: ArrayLike | None,
+        afresh: bool,
+        built: Mapping[Any, Manifold] | None = None,
+    ) -> Self:
         self._validate_params()
         features = as_features(X)
         labels, rows = rows_by_label(y, len(features))
@@ -207,7 +242,9 @@ class HCSOINN(ClassifierMixin, BaseEstimator):
         known = {} if afresh else self.manifolds_
         with one_blas_thread():
             grown = {
-                label: grow(
+                label: built[label]
+                if built and label in built and label not in known
+                else grow(
                     known.get(label),
                     features[own],
                     k_init=self.k_init,
@@ -220,6 +257,9 @@ class HCSOINN(ClassifierMixin, BaseEstimator):
                 for label, own in zip(labels.tolist(), rows, strict=True)
             }
 
+        if self.whiten:
+            added = added_scatter(features, rows, [known.get(label) for label in grown])
+            self.scatter_ = added if afresh else self.scatter_ + added
         if afresh:
             validate_data(self, X, reset=True, skip_check_array=True)  # records the width and any column names
         else:
@@ -242,6 +282,9 @@ class HCSOINN(ClassifierMixin, BaseEstimator):
         queries = as_queries(X)
         validate_data(self, X, reset=False, skip_check_array=True)
         place = queries.device, torch.promote_types(queries.dtype, torch.float32)
+        if place not in self._prototypes and self.whiten:
+            nodes, means = [manifold.raw_nodes for manifold in self._in_order()], self.means_
+            self._prototypes[place] = whiten_prototypes(means, nodes, whitening(self.scatter_, means), *place)
         if place not in self._prototypes:
             nodes = [manifold.nodes for manifold in self._in_order()]
             self._prototypes[place] = stack_prototypes(self.means_, nodes, *place)
@@ -249,7 +292,8 @@ class HCSOINN(ClassifierMixin, BaseEstimator):
 
     def _scores(self, X: Any) -> Iterator[torch.Tensor]:
         self._validate_params()  # α may be set after fitting
-        return (torch.lerp(to_node, to_mean, float(self.alpha)) for to_mean, to_node in self._views(X))
+        alpha = (0.75 if self.whiten else 0.5) if self.alpha is None else float(self.alpha)
+        return (torch.lerp(to_node, to_mean, alpha) for to_mean, to_node in self._views(X))
 
     def __sklearn_is_fitted__(self) -> bool:
         return hasattr(self, "classes_")

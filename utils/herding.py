@@ -1,0 +1,16 @@
+"""Herding (Welling, 2009), as iCaRL uses it to choose the samples that stand for a class."""
+
+import torch
+from torch import Tensor
+
+
+def herd(features: Tensor, mean: Tensor, count: int) -> list[int]:
+    """Rows of features [n, width], in the order that keeps their running mean nearest to `mean`. At most `count`."""
+    deviations = features - mean
+    cost, total = deviations.square().sum(dim=1), torch.zeros_like(mean)
+    chosen: list[int] = []
+    for _ in range(min(count, len(features))):
+        chosen.append(int((cost + 2 * deviations @ total).argmin()))  # ‖total + deviation‖², less a constant
+        total += deviations[chosen[-1]]
+        cost[chosen[-1]] = torch.inf
+    return chosen
