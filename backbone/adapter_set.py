@@ -15,11 +15,14 @@ class AdapterSet(nn.Module):
         self.adapters = nn.ModuleList(Adapter(vit.width, rank) for _ in range(vit.depth))
 
     def forward(self, vit: ViT, images: Tensor) -> Tensor:
-        return adapted_features(vit, images, [self])[0]
+        return adapted_features(vit, images, [self])[:, 0]
 
 
-def adapted_features(vit: ViT, images: Tensor, sets: Iterable[AdapterSet]) -> list[Tensor]:
-    """The feature [B, D] under each set. An adapter only adds to its block's output, so all sets share block 0."""
+def adapted_features(vit: ViT, images: Tensor, sets: Iterable[AdapterSet | None]) -> Tensor:
+    """The feature under each set, or the frozen one for None: [B, sets, D].
+
+    An adapter only adds to its block's output, so all of them share block 0.
+    """
     streams = []
 
     def listen(h: Tensor) -> Tensor:
@@ -29,7 +32,9 @@ def adapted_features(vit: ViT, images: Tensor, sets: Iterable[AdapterSet]) -> li
     trunk = vit.blocks(vit.tokens(images), {0: Hook(branch=listen)}, stop=1)
     features = []
     for own in sets:
-        hooks = {block: Hook(branch=adapter) for block, adapter in enumerate(own.adapters)}
-        x = trunk + own.adapters[0](streams[0])
+        x, hooks = trunk, {}
+        if own is not None:
+            x = trunk + own.adapters[0](streams[0])
+            hooks = {block: Hook(branch=adapter) for block, adapter in enumerate(own.adapters)}
         features.append(vit.feature(vit.blocks(x, hooks, start=1, class_only=True)))
-    return features
+    return torch.stack(features, dim=1)

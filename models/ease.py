@@ -78,9 +78,8 @@ class Learner(base.Learner):
         old[:, j] = cosines(old[:, i], donors[:, i]).softmax(1) @ donors[:, j]
 
     def embed(self, batch: Batch, segments: Sequence[int]) -> Tensor:
-        sets = {s: cast(AdapterSet, self.sets[s - self.offset]) for s in segments if s >= self.offset}
-        adapted = dict(zip(sets, adapted_features(self.backbone, batch.images, sets.values()), strict=True))
-        return torch.stack([batch.frozen if s < self.offset else adapted[s] for s in segments], dim=1)
+        sets = (cast(AdapterSet, self.sets[s - self.offset]) if s >= self.offset else None for s in segments)
+        return adapted_features(self.backbone, batch.images, sets)
 
     def scores(self, features: Tensor) -> Tensor:
         weights = torch.cat([self._weights(task).expand(len(own), -1) for task, own in enumerate(self.tasks)])
@@ -96,8 +95,13 @@ class Learner(base.Learner):
 
         In the subspaces that came later, each takes the synthetic prototype of its label.
         """
-        whole = torch.cat([vectors.unflatten(1, (len(space), -1)), self.prototypes[labels, space.stop :]], dim=1)
-        return self._similarity(features, whole, self._weights(space[-1] - self.offset))
+        known, weights = space.stop, self._weights(space[-1] - self.offset)
+        own, later = vectors.unflatten(1, (known, -1)), self.prototypes[:, known:]
+        if not self.settings.use_reweight:
+            return self._similarity(features, torch.cat([own, later[labels]], dim=1), weights)
+        classes, owners = labels.unique(return_inverse=True)  # the later terms are the same for a whole class
+        shared = self._similarity(features[:, known:], later[classes], weights[known:])
+        return self._similarity(features[:, :known], own, weights[:known]) + shared[:, owners]
 
     def space(self, task: int) -> range:
         return range(self.offset + task + 1)
