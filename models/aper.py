@@ -13,11 +13,10 @@ from pydantic import NonNegativeInt, field_validator
 from torch import Tensor, nn
 
 from hcsoinn.backbone.vit import ViT
-from hcsoinn.convs.linears import CosineLinear
+from hcsoinn.convs.linears import ClassMeans, CosineLinear
 from hcsoinn.models import base
 from hcsoinn.models.task import Batch, Task
 from hcsoinn.models.training import Step, TrainingSettings, classification, train
-from hcsoinn.utils.ncm import NCM
 
 FROZEN, TUNED = range(2)  # the segments
 
@@ -39,7 +38,7 @@ class AperLearner(base.Learner):
     def __init__(self, settings: AperSettings, backbone: ViT, n_tasks: int) -> None:
         super().__init__(settings, backbone, n_tasks)
         self.tuner = self.make_tuner()
-        self.prototypes = NCM()
+        self.prototypes = ClassMeans()
 
     @abstractmethod
     def make_tuner(self) -> nn.Module:

@@ -14,13 +14,13 @@ from torch import Tensor, nn
 
 from hcsoinn.backbone.lora import LoRASet
 from hcsoinn.backbone.vit import ViT
-from hcsoinn.convs.linears import CosineLinear
+from hcsoinn.convs.linears import ClassMeans, CosineLinear
 from hcsoinn.models import base
 from hcsoinn.models.schedule import ScheduleSettings
 from hcsoinn.models.task import Batch, Task
 from hcsoinn.models.training import Step, classification, gradients, train
 from hcsoinn.utils.errors import UserError
-from hcsoinn.utils.ncm import NCM, cosines
+from hcsoinn.utils.ncm import cosines
 
 DISTILLATION_WEIGHT = 5.0
 TEMPERATURE = 2.0
@@ -94,7 +94,7 @@ class Learner(base.Learner):
         self.fork = len(settings.general_pos)  # the block at which the branches part
         self.shared = self._make_loras(settings.general_pos, weighted=False)
         self.specific = nn.ModuleList()
-        self.prototypes = NCM()
+        self.prototypes = ClassMeans()
 
     def grow(self, classes: range) -> None:
         self.specific.append(self._make_loras(self.settings.specific_pos, self.settings.use_block_weight))

@@ -5,6 +5,7 @@ prototype there, and a class's score is a weighted sum of its cosines in all sub
 """
 
 from collections.abc import Sequence
+from itertools import combinations
 from typing import ClassVar, cast
 
 import torch
@@ -26,7 +27,7 @@ class Settings(ScheduleSettings):
     init_lr: PositiveFloat = 0.025
     ffn_num: PositiveInt = 64  # the adapters' bottleneck
     alpha: NonNegativeFloat = 0.1  # the weight of all other tasks' subspaces together; a class's own has 1
-    recalc_sim: bool = True  # synthesise afresh in each task, with every later class as a donor
+    recalc_sim: bool = True  # later tasks' classes join a subspace's donors; if not, its own task's are all
     use_reweight: bool = True  # if not, one cosine over all subspaces
     use_diagonal: bool = False  # leave other tasks' subspaces out
     use_init_ptm: bool = False  # the frozen feature is a subspace too, the first
@@ -42,16 +43,19 @@ class Settings(ScheduleSettings):
 class Learner(base.Learner):
     settings: Settings
     prototypes: Tensor  # P[class, subspace, D]
+    counts: Tensor  # the images behind each class's real prototypes
 
     def __init__(self, settings: Settings, backbone: ViT, n_tasks: int) -> None:
         super().__init__(settings, backbone, n_tasks)
         self.offset = int(settings.use_init_ptm)  # task i's subspace is segment i + offset
         self.sets = nn.ModuleList()
         self.register_buffer("prototypes", torch.zeros(0, self.offset, backbone.width))
+        self.register_buffer("counts", torch.zeros(0, dtype=torch.long))
 
     def grow(self, classes: range) -> None:
         self.sets.append(AdapterSet(self.backbone, self.settings.ffn_num))
         self.prototypes = F.pad(self.prototypes, (0, 0, 0, 1, 0, len(classes)))
+        self.counts = F.pad(self.counts, (0, len(classes)))
 
     def fit(self, task: Task) -> Sequence[int]:
         newest = self.sets[-1]
@@ -64,16 +68,19 @@ class Learner(base.Learner):
         return []
 
     def remember(self, task: Task) -> None:
-        real = NCM()
-        real.partial_fit(task.features(self.segments).flatten(1), task.labels)
-        self.prototypes[task.classes.start :] = real.means.unflatten(1, (len(self.segments), -1))
-        for later in range(1, task.index + 1) if self.settings.recalc_sim else [task.index]:
-            for earlier in range(later):
-                self._synthesise(earlier, later)
+        """The images may also be more of an earlier task's."""
+        space, fresh = self.space(task.index), NCM()
+        fresh.partial_fit(task.features(space).flatten(1), task.labels)
+        self.counts[fresh.classes] += fresh.counts
+        real, share = self.prototypes[:, space.start : space.stop], fresh.counts / self.counts[fresh.classes]
+        real[fresh.classes] = real[fresh.classes].lerp(fresh.means.unflatten(1, (len(space), -1)), share[:, None, None])
+        for earlier, later in combinations(range(len(self.tasks)), 2):
+            self._synthesise(earlier, later)
 
     def _synthesise(self, i: int, j: int) -> None:
         """P[c, j] = Σ_d softmax_d(cos(P[c, i], P[d, i])) P[d, j], for c of task i, and donors d from task j on."""
-        old, donors = self.prototypes[self.tasks[i].start : self.tasks[i].stop], self.prototypes[self.tasks[j].start :]
+        old = self.prototypes[self.tasks[i].start : self.tasks[i].stop]
+        donors = self.prototypes[self.tasks[j].start : None if self.settings.recalc_sim else self.tasks[j].stop]
         i, j = i + self.offset, j + self.offset
         old[:, j] = cosines(old[:, i], donors[:, i]).softmax(1) @ donors[:, j]
 

@@ -1,13 +1,18 @@
 """Looking inside a task: what trains, on which batches, and whether a restored learner is the same one."""
 
+from contextlib import ExitStack
 from types import SimpleNamespace
 from unittest.mock import patch
 
 import torch
+import torch.nn.functional as F
 from torch.testing import assert_close
 
-from hcsoinn.models.task import Task
+from hcsoinn.models import factory
+from hcsoinn.models.task import Batch, Task
 from tests.helpers import Stream
+
+CLOSE = {"atol": 1e-4, "rtol": 1e-4}  # two float32 routes through the ViT
 
 
 def watch_task(stream):
@@ -36,8 +41,53 @@ def assert_restores(keys, model_name, **changes):
     for classes in original.learner.tasks:
         copy.pipeline.grow(classes)
     copy.learner.load_state_dict(original.learner.state_dict())
+    assert torch.equal(copy.embed(), original.embed())
     assert torch.equal(copy.learner.scores(copy.embed()), original.learner.scores(original.embed()))
     assert_close(copy.learn().learned(), original.learn().learned(), atol=0, rtol=0)
+
+
+def assert_goes_past_its_plan(keys, model_name):
+    """A learner that was made for one task learns three, as one that was made for three does."""
+    planned, make = Stream(keys, model_name).learn(3), factory.make_learner
+    with patch.object(factory, "make_learner", lambda settings, vit, _, seed: make(settings, vit, 1, seed)):
+        unplanned = Stream(keys, model_name).learn(3)
+    assert (unplanned.learner.n_tasks, len(unplanned.learner.tasks)) == (1, 3)
+    assert_close(unplanned.pipeline.scores(unplanned.embed()), planned.pipeline.scores(planned.embed()), atol=0, rtol=0)
+
+
+def blocks_run(stream, work):
+    """How often `work()` enters each of the backbone's blocks."""
+    blocks, entered = stream.learner.backbone.model.blocks, []
+    with ExitStack() as hooks:
+        for block in blocks:
+            hooks.enter_context(block.norm1.register_forward_pre_hook(lambda norm, _: entered.append(norm)))
+        work()
+    return [entered.count(block.norm1) for block in blocks]
+
+
+@torch.no_grad()
+def training_features(stream):
+    """Of the training images of all tasks so far, computed afresh: [images, segments, D], and their labels."""
+    learner = stream.learner
+    images, labels = next(stream.train.loader([stream.data.train.ids_of(range(learner.tasks[-1].stop))]))
+    return learner.embed(Batch(images, labels, learner.backbone), learner.segments), labels
+
+
+@torch.no_grad()
+def scramble(module):
+    """Move every weight off its start, where a module may do nothing."""
+    for parameter in module.parameters():
+        parameter += 0.05 * torch.randn_like(parameter)
+    return module
+
+
+def adapter_features(model, images, adapter_set):
+    """Every token through all of timm's blocks, with an adapter beside each MLP."""
+    x = model._pos_embed(model.patch_embed(images))
+    for block, adapter in zip(model.blocks, adapter_set.adapters, strict=True):
+        h = x + block.attn(block.norm1(x))
+        x = h + block.mlp(block.norm2(h)) + 0.1 * adapter.up(F.relu(adapter.down(h)))
+    return model.norm(x)[:, 0]
 
 
 @torch.no_grad()
