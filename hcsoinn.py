@@ -9,13 +9,14 @@ from typing import TYPE_CHECKING, Any
 
 __path__ = [os.path.dirname(os.path.abspath(__file__))]
 __version__ = "0.1.0"
-__all__ = ["HCSOINN", "STAR"]
+__all__ = ["HCSOINN", "STAR", "load"]
 
 if TYPE_CHECKING:
+    from hcsoinn.models.model import load
     from hcsoinn.utils.hcsoinn import HCSOINN
     from hcsoinn.utils.star import STAR
 
-_HOMES = {"HCSOINN": "hcsoinn.utils.hcsoinn", "STAR": "hcsoinn.utils.star"}
+_HOMES = {"HCSOINN": "hcsoinn.utils.hcsoinn", "STAR": "hcsoinn.utils.star", "load": "hcsoinn.models.model"}
 
 
 def __getattr__(name: str) -> Any:

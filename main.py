@@ -1,8 +1,12 @@
 """The command line. A command imports what it needs when it runs, so `--help` does not wait for torch."""
 
 import argparse
+import io
 import logging
+import os
 import sys
+import warnings
+from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NoReturn
 
@@ -10,8 +14,11 @@ from hcsoinn.utils.config.files import read_config, read_overrides
 from hcsoinn.utils.errors import UserError
 
 if TYPE_CHECKING:
+    from hcsoinn.models.model import Model
     from hcsoinn.models.settings import Settings
     from hcsoinn.utils.machine import Machine
+
+LABELLED = "a folder of class folders, or a CSV of path,label"
 
 
 class Parser(argparse.ArgumentParser):
@@ -24,8 +31,17 @@ class Parser(argparse.ArgumentParser):
     def add_data_options(self) -> None:
         self.add_argument("--data-root", type=Path, default="data", metavar="DIR", help="where named data sets are")
 
-    def add_machine_options(self) -> None:
+    def add_model_options(self) -> None:
+        self.add_argument("model", type=Path, metavar="MODEL_DIR", help="made by learn, or the model/ of a run")
+        self.add_argument("--head", metavar="NAME", help="which of the model's heads answers (default: its best)")
+        self.add_settings_options()
+        self.add_device_option()
+
+    def add_device_option(self) -> None:
         self.add_argument("--device", metavar="D", help="cpu, cuda or a GPU's index (default: the best one present)")
+
+    def add_machine_options(self) -> None:
+        self.add_device_option()
         self.add_argument("--workers", type=count, metavar="N", help="processes that decode images")
 
 
@@ -33,6 +49,20 @@ def count(text: str) -> int:
     if int(text) < 0:
         raise ValueError
     return int(text)
+
+
+def positive(text: str) -> int:
+    if count(text) == 0:
+        raise ValueError
+    return int(text)
+
+
+def load_model(args: argparse.Namespace) -> "Model":
+    changes = read_overrides(args.set)
+
+    from hcsoinn.models.model import load
+
+    return load(args.model, args.head, args.device, changes)
 
 
 def choose_machine(args: argparse.Namespace, settings: "Settings", ignored: list[str]) -> "Machine":
@@ -59,6 +89,7 @@ def run(argv: list[str]) -> None:
     parser.add_argument("--output", type=Path, metavar="DIR", help="where the results go (default: under logs/)")
     parser.add_argument("--quick", action="store_true", help="scale down: ViT-Tiny, a few small images, one epoch")
     parser.add_argument("--dry-run", action="store_true", help="check the config, print it resolved, and stop")
+    parser.add_argument("--resume", action="store_true", help="go on from the last task that a stopped run finished")
     parser.add_machine_options()
     args = parser.parse_args(argv)
     keys, overrides = read_config(args.config), read_overrides(args.set)
@@ -77,7 +108,51 @@ def run(argv: list[str]) -> None:
 
     from hcsoinn.trainer import Experiment
 
-    Experiment(settings, choose_machine(args, settings, ignored), args.data_root).run(args.output)
+    Experiment(settings, choose_machine(args, settings, ignored), args.data_root).run(args.output, args.resume)
+
+
+def learn(argv: list[str]) -> None:
+    """Make a model from your own images, or teach one new classes and more images of known ones."""
+    parser = command_parser("learn")
+    parser.add_argument("model", type=Path, metavar="MODEL_DIR", help="a new or empty folder, or a model")
+    parser.add_argument("images", type=Path, metavar="IMAGES", help=LABELLED)
+    parser.add_argument("--config", metavar="FILE", help="a method that trains (default: frozen, with HC-SOINN-W)")
+    parser.add_settings_options()
+    parser.add_machine_options()
+    args = parser.parse_args(argv)
+    keys = (read_config(args.config) if args.config else {}) | read_overrides(args.set)
+
+    from hcsoinn.models.teaching import Lesson
+
+    lesson = Lesson(args.model, args.images, keys)
+    lesson.teach(choose_machine(args, lesson.settings, lesson.ignored))
+
+
+def predict(argv: list[str]) -> int:
+    """Name the class of each image."""
+    parser = command_parser("predict")
+    parser.add_model_options()
+    parser.add_argument("images", nargs="+", type=Path, metavar="IMAGES", help="files, and folders at any depth")
+    parser.add_argument("--top-k", type=positive, default=1, metavar="K", help="classes for each image (default: 1)")
+    parser.add_argument("--csv", type=Path, metavar="FILE", help="write path,rank,label,score in place of the table")
+    args = parser.parse_intermixed_args(argv)
+
+    from hcsoinn.models.inference import predict_files
+
+    return 0 if predict_files(load_model(args), args.images, args.top_k, args.csv) else 2
+
+
+def evaluate(argv: list[str]) -> None:
+    """Measure a model on labelled images: accuracy by class, and a confusion matrix."""
+    parser = command_parser("evaluate")
+    parser.add_model_options()
+    parser.add_argument("images", type=Path, metavar="IMAGES", help=LABELLED)
+    parser.add_argument("--plot", type=Path, default="confusion.png", metavar="FILE", help="default: %(default)s")
+    args = parser.parse_args(argv)
+
+    from hcsoinn.models.inference import evaluate_files
+
+    evaluate_files(load_model(args), args.images, args.plot)
 
 
 def embed(argv: list[str]) -> None:
@@ -110,7 +185,9 @@ def report(argv: list[str]) -> None:
     compare_runs(args.runs, args.output)
 
 
-COMMANDS = {"embed": embed, "report": report}
+COMMANDS: dict[str, Callable[[list[str]], int | None]] = {
+    command.__name__: command for command in (learn, predict, evaluate, embed, report)
+}
 
 
 def command_parser(name: str) -> Parser:
@@ -121,11 +198,16 @@ def main(argv: list[str] | None = None) -> int:
     argv = sys.argv[1:] if argv is None else argv
     for library in ("timm", "huggingface_hub.utils._http"):  # their faults reach the user as our one line
         logging.getLogger(library).setLevel(logging.CRITICAL)
+    warnings.filterwarnings("ignore", module="PIL")  # large photographs and odd EXIF, which it reads all the same
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # for a name that the terminal's encoding lacks
     try:
         if argv and argv[0] in COMMANDS:
-            COMMANDS[argv[0]](argv[1:])
-        else:
-            run(argv)
+            return COMMANDS[argv[0]](argv[1:]) or 0
+        run(argv)
+    except BrokenPipeError:  # as after `| head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
     except (UserError, OSError) as error:
         print("error:", *str(error).splitlines(), file=sys.stderr)
         return 2

@@ -1,6 +1,7 @@
 """An experiment: the loop over seeds and tasks."""
 
 from collections import defaultdict
+from dataclasses import asdict
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -11,11 +12,14 @@ from easydict import EasyDict
 from hcsoinn.convs.extractor import Extractor
 from hcsoinn.models import factory
 from hcsoinn.models.embedding import Embedder
+from hcsoinn.models.model import Model
 from hcsoinn.models.pipeline import Pipeline
 from hcsoinn.models.settings import Settings
+from hcsoinn.utils import store
 from hcsoinn.utils.data.catalogue import PILOT_SETS, load_dataset
-from hcsoinn.utils.data.loader import Loader
 from hcsoinn.utils.data.tasks import arrange, class_order, split_classes
+from hcsoinn.utils.errors import UserError
+from hcsoinn.utils.files import claimed
 from hcsoinn.utils.machine import Machine
 from hcsoinn.utils.report import pilot_lines, results
 from hcsoinn.utils.report.log import log, logging_to, progress
@@ -41,9 +45,13 @@ class Experiment:
     def backbone(self) -> Extractor:
         return factory.make_backbone(self.settings, self.machine)
 
-    def run(self, output: Path | None = None) -> list[EasyDict]:
-        """The results of each seed. Those that are already in `output` are not run again."""
-        output = output or results.default_output(self.config, self.digests)
+    def run(self, output: Path | None = None, resume: bool = True) -> list[EasyDict]:
+        """The results of each seed. A finished one is not run again, and a stopped one goes on if `resume`."""
+        if output is None:
+            output = results.default_output(self.config, self.digests)
+            if resume and not output.exists():  # a changed config has another folder, and would start over in silence
+                for other in results.stopped_near(output):
+                    results.check_output(other, self.config, self.digests)
         results.check_output(output, self.config, self.digests)
         runs = []
         for seed in self.settings.seed:
@@ -51,29 +59,37 @@ class Experiment:
             if (folder / results.FILE).exists():
                 log.info(f"Seed {seed} has already finished.")
             else:
-                self._run_seed(seed, folder)
+                self._run_seed(seed, folder, resume)
             runs.append(results.read_results(folder / results.FILE))
-            log.info(f"\n{closing_table(runs[-1])}\nResults, log and plot: {folder}")
+            log.info(f"\n{closing_table(runs[-1])}\nResults, log, plot and model: {folder}")
         return runs
 
-    def _run_seed(self, seed: int, folder: Path) -> None:
-        learner = factory.make_learner(self.settings, self.backbone, len(self.tasks), seed)
-        pipeline = Pipeline(learner, seed, self.machine.device)
-        with results.claimed(folder), logging_to(folder / "run.log"):
-            with pipeline.clock("total"):
-                outcome = self._learn_all(pipeline)
-            outcome["seconds"] = {phase: round(seconds, 3) for phase, seconds in pipeline.clock.seconds.items()}
-            pilot_lines.log_end(outcome["heads"], self.settings.print_forget)
-            plot_curves(outcome, folder / "curves.png")
-            results.write_results(folder, outcome)
+    def _run_seed(self, seed: int, folder: Path, resume: bool) -> None:
+        settings = self.settings.model_copy(update={"seed": [seed]})
+        model = Model(folder / results.MODEL, settings, self.backbone, self.machine, len(self.tasks))
+        with claimed(folder), claimed(model.folder):
+            if not store.holds_model(model.folder):
+                store.check_vacant(model.folder)
+            elif resume:
+                results.check_output(folder.parent, self.config, self.digests)  # again, now that nobody else writes
+                model.restore(store.read(model.folder))
+            else:
+                raise UserError(f"{folder} holds a stopped run; add --resume to go on with it, or delete the folder")
+            with logging_to(folder / "run.log"):
+                outcome = self._learn_all(model)
+                outcome["seconds"] = {phase: round(value, 3) for phase, value in model.pipeline.clock.seconds.items()}
+                pilot_lines.log_end(outcome["heads"], settings.print_forget)
+                model.log_stored_images()
+                plot_curves(outcome, folder / "curves.png")
+                results.write_results(folder, outcome)
 
-    def _learn_all(self, pipeline: Pipeline) -> dict[str, Any]:
-        settings, learner = self.settings, pipeline.learner
+    def _learn_all(self, model: Model) -> dict[str, Any]:
+        """The tasks that the model has not learned yet. It is saved after each, with the results so far."""
+        settings, pipeline, learner = self.settings, model.pipeline, model.pipeline.learner
         config = self.config | {"seed": [pipeline.seed]}
         order = class_order(len(self.data.class_names), pipeline.seed, settings.shuffle)[: settings.max_classes]
         data = arrange(self.data, order, settings.train_per_class, settings.test_per_class)
-        preprocessing = factory.make_preprocessing(learner)
-        train, test = (Embedder(learner, Loader(part, preprocessing, self.machine)) for part in (data.train, data.test))
+        train, test = model.embedder(data.train), model.embedder(data.test)
 
         for key, value in config.items():
             log.debug(f"{key}: {value}")
@@ -83,12 +99,24 @@ class Experiment:
             f"backbone {settings.backbone_type}, seed {pipeline.seed}, {self.machine.device}"
         )
         histories: dict[str, History] = defaultdict(History)
-        for classes in progress(self.tasks, "tasks"):
-            pipeline.learn(classes, train)
-            ids = data.test.ids_of(range(classes.stop))
-            ranked = rank(pipeline, test, ids)
-            grouped = {name: histories[name].add(ranked[name], data.test.labels[ids], learner.tasks) for name in ranked}
+        if model.manifest and (so_far := model.manifest.run):
+            log.info(f"Resuming after task {len(learner.tasks)} of {len(self.tasks)}")
+            histories |= {name: History(**history) for name, history in so_far["histories"].items()}
+            pipeline.clock.seconds |= so_far["seconds"]
+        for classes in progress(self.tasks[len(learner.tasks) :], "tasks"):
+            with pipeline.clock("total"):
+                pipeline.learn(classes, train)
+                ids = data.test.ids_of(range(classes.stop))
+                ranked, labels = rank(pipeline, test, ids), data.test.labels[ids]
+                grouped = {name: histories[name].add(ranked[name], labels, learner.tasks) for name in ranked}
             pilot_lines.log_task(histories, grouped)
+            with pipeline.clock("total"), pipeline.clock("save"):
+                learned = data.train.take(data.train.ids_of(classes))
+                model.ledger.add(learned.fingerprints(), learned.labels)
+                model.classes = data.class_names[: classes.stop]
+                curves = {name: asdict(history) for name, history in histories.items()}
+                so_far = {"digests": self.digests, "histories": curves, "seconds": pipeline.clock.seconds}
+                model.save(data.train, so_far)
             latest = ", ".join(f"{name} {figure(history.top1[-1])}" for name, history in histories.items())
             log.info(f"Accuracy on {classes.stop} classes: {latest}")
 

@@ -1,5 +1,7 @@
 """Frozen feature extractors: what every learner has as its backbone."""
 
+import hashlib
+
 import torch
 from torch import Tensor, nn
 
@@ -12,6 +14,11 @@ class Extractor(nn.Module):
         self.model = model
         self.width = width
         self.low_precision = bfloat16
+
+    def fingerprint(self) -> str:
+        """Tells checkpoints apart, whatever file they came from, by the first row of each layer's weights."""
+        rows = [layer.weight[0].flatten() for layer in self.modules() if isinstance(layer, nn.Linear | nn.Conv2d)]
+        return hashlib.sha256(b"".join(row.numpy(force=True).tobytes() for row in rows)).hexdigest()[:16]
 
     def autocast(self, x: Tensor) -> torch.autocast:
         """Only the backbone runs in bfloat16; heads and losses stay in float32."""

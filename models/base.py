@@ -11,6 +11,7 @@ from hcsoinn.backbone.vit import ViT
 from hcsoinn.models.settings import Settings
 from hcsoinn.models.task import Batch, Task
 from hcsoinn.utils.data.transforms import Preprocessing
+from hcsoinn.utils.ncm import NCM
 
 
 class Classifier(Protocol):
@@ -46,6 +47,20 @@ class Learner(nn.Module, ABC):
 
     def remember(self, task: Task) -> None:
         """Keep what `scores` needs from `task.features`, such as class means."""
+
+    def revisit(self, task: Task) -> bool:
+        """Take more images of an earlier task's classes into `scores`, and say whether that could be done.
+
+        Nothing trains on them, as that would undo later tasks. Running class means can take them all the same.
+        """
+        means = [module for module in self.children() if isinstance(module, NCM)]
+        for module in means:
+            module.partial_fit(task.features(self.space(task.index)).flatten(1), task.labels)
+        return bool(means)
+
+    def stored_images(self) -> set[int]:
+        """The ids of the training images that a later `fit` will read again. A saved model holds their pixels."""
+        return set()
 
     @abstractmethod
     def embed(self, batch: Batch, segments: Sequence[int]) -> Tensor:

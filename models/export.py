@@ -12,10 +12,10 @@ from hcsoinn.utils.data.catalogue import is_feature_file, load_dataset
 from hcsoinn.utils.data.loader import Loader
 from hcsoinn.utils.data.tasks import arrange
 from hcsoinn.utils.errors import UserError
-from hcsoinn.utils.files import digest, replacing
+from hcsoinn.utils.files import claimed, digest, replacing
 from hcsoinn.utils.machine import Machine
 from hcsoinn.utils.report.log import log, progress
-from hcsoinn.utils.report.results import claimed, identity
+from hcsoinn.utils.report.results import identity
 
 PART_SIZE = {"cpu": 512, "cuda": 8192}  # images between two saves
 

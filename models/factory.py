@@ -4,7 +4,6 @@ import pkgutil
 from collections.abc import Mapping
 from dataclasses import replace
 from importlib import import_module
-from pathlib import Path
 from types import ModuleType
 from typing import Any, cast
 
@@ -12,12 +11,12 @@ import torch
 from torch import nn
 
 from hcsoinn import models
-from hcsoinn.backbone.checkpoints import TINY, load_checkpoint
+from hcsoinn.backbone.checkpoints import TINY, existing_weights, feature_width, load_checkpoint
 from hcsoinn.backbone.vit import ViT
 from hcsoinn.convs.extractor import Extractor
 from hcsoinn.models.base import Learner
 from hcsoinn.models.settings import Settings
-from hcsoinn.utils.data.catalogue import is_feature_file
+from hcsoinn.utils.data.catalogue import PILOT_SETS, is_feature_file
 from hcsoinn.utils.data.dataset import Dataset
 from hcsoinn.utils.data.transforms import Preprocessing
 from hcsoinn.utils.errors import UserError, suggest
@@ -47,10 +46,14 @@ def quick(keys: Mapping[str, Any]) -> dict[str, Any]:
     return {**keys, **QUICK} | ({} if keys.get("backbone_type") == TINY else {"backbone_weights": None})
 
 
+def method_name(keys: Mapping[str, Any]) -> str:
+    name = str(keys.get("model_name", "")).lower()
+    return PUBLISHED_NAMES.get(name, name)
+
+
 def make_settings(keys: Mapping[str, Any]) -> tuple[Settings, list[str]]:
     """The settings of the method that the keys name, and the keys that have no effect."""
-    name = str(keys.get("model_name", "")).lower()
-    name = PUBLISHED_NAMES.get(name, name)
+    name = method_name(keys)
     if (method := _method(name)) is None:
         known = method_names()
         fault = f"no method is called {name!r}" if name else "missing"
@@ -68,11 +71,10 @@ def learner_class(settings: Settings) -> type[Learner]:
 
 
 def digests(settings: Settings, data: Dataset) -> dict[str, str | None]:
-    """The content behind the two keys that name files."""
+    """The content behind the two keys that name files. A named set is large and does not change, so it is not read."""
     weights = settings.backbone_weights
-    if weights and not Path(weights).is_file():
-        raise UserError(f"backbone_weights: {weights} is not a file")
-    return {"dataset": data.digest(), "backbone_weights": weights and file_digest(weights)}
+    content = data.digest(read_files=settings.dataset not in PILOT_SETS)
+    return {"dataset": content, "backbone_weights": weights and file_digest(existing_weights(weights))}
 
 
 def make_backbone(settings: Settings, machine: Machine) -> Extractor:
@@ -88,7 +90,7 @@ def make_backbone(settings: Settings, machine: Machine) -> Extractor:
         raise UserError(
             f"backbone_type: {settings.model_name} needs a plain ViT, which {settings.backbone_type} is not"
         )
-    return Extractor(model, model.head_hidden_size, bfloat16)
+    return Extractor(model, feature_width(model, settings.image_size), bfloat16)
 
 
 def make_learner(settings: Settings, backbone: Extractor, n_tasks: int, seed: int) -> Learner:

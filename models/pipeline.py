@@ -10,6 +10,7 @@ from hcsoinn.models.lineup import make_heads
 from hcsoinn.models.task import Task
 from hcsoinn.utils.machine import Stopwatch
 from hcsoinn.utils.report.log import log
+from hcsoinn.utils.state import State
 
 
 class Pipeline:
@@ -23,7 +24,7 @@ class Pipeline:
         self.clock = Stopwatch(device)
 
     def learn(self, classes: range, images: Embedder) -> None:
-        """Learn the next task: the images of `classes`. Of the others, only the heads' anchors are read."""
+        """Learn the next task: the images of `classes`. Of the others, only the stored ones are read."""
         learner = self.learner
         ids = images.loader.split.ids_of(classes)
         task = Task(len(learner.tasks), classes, ids, images.loader, images, learner.backbone)
@@ -47,7 +48,42 @@ class Pipeline:
                 with self.clock(f"build {name}"):
                     head.follow(task)
                     head.add(task)
-        images.keep({id_ for head in self.heads.values() for id_ in head.stored_images()})
+        images.keep(self.stored_images())
+
+    @torch.no_grad()
+    def revisit(self, ids: np.ndarray, images: Embedder) -> bool:
+        """Give the heads more images of known classes, and say whether the learner's own classifier took them too."""
+        learner, labels, taken = self.learner, images.loader.split.labels[ids], True
+        for index, classes in enumerate(learner.tasks):
+            if len(own := ids[(classes.start <= labels) & (labels < classes.stop)]):
+                task = Task(index, classes, own, images.loader, images, learner.backbone)
+                taken &= learner.revisit(task)
+                for head in self.heads.values():
+                    head.add(task)
+        return taken
+
+    def stored_images(self) -> set[int]:
+        return self.learner.stored_images().union(*(head.stored_images() for head in self.heads.values()))
+
+    def state(self) -> dict[str, State]:
+        """All that was learned. The backbone is not part of it."""
+        weights = self.learner.state_dict()
+        return {
+            "learner": {name: tensor for name, tensor in weights.items() if not name.startswith("backbone.")},
+            "heads": {name: head.state() for name, head in self.heads.items()},
+        }
+
+    def restore(self, tasks: list[range], state: dict[str, State]) -> None:
+        """Take up the `state` of a pipeline that learned these tasks."""
+        for classes in tasks:
+            self.grow(classes)
+        for name, buffer in self.learner.named_buffers():
+            if name in state["learner"]:  # some, such as class means, take their size from the data
+                buffer.resize_(state["learner"][name].shape)
+        self.learner.load_state_dict(state["learner"] | self.learner.backbone.state_dict(prefix="backbone."))
+        self.learner.to(self.device).eval()
+        for name, head in self.heads.items():
+            head.restore(state["heads"][name])
 
     def grow(self, classes: range) -> None:
         self.learner.tasks.append(classes)

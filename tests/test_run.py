@@ -14,7 +14,7 @@ from hcsoinn import HCSOINN
 from hcsoinn.models import export
 from hcsoinn.models.embedding import Embedder
 from hcsoinn.utils.data.tasks import class_order
-from hcsoinn.utils.report.results import claimed
+from hcsoinn.utils.files import claimed
 from tests.helpers import Stream, needs_cuda, write_config
 
 

@@ -1,12 +1,20 @@
-"""Files that are whole or absent, and digests that tell whether two things are the same."""
+"""Files that are whole or absent, folders with one writer, and digests that tell whether two things are the same."""
 
 import hashlib
 import json
 import os
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, BinaryIO
+
+from filelock import FileLock, Timeout
+
+from hcsoinn.utils.errors import UserError
+
+LOCK = ".lock"
+DRAFT = re.compile(r"\.(?P<name>.+)\.\d+\.tmp")  # what `replacing` leaves behind if its process is killed
 
 
 @contextmanager
@@ -19,8 +27,24 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
             file.flush()
             os.fsync(file.fileno())
         draft.replace(path)
+    except OSError as error:
+        if error.errno and error.filename in (None, str(draft)):  # a full disk names no file
+            raise OSError(error.errno, error.strerror, str(path)) from None
+        raise
     finally:
         draft.unlink(missing_ok=True)
+
+
+@contextmanager
+def claimed(folder: Path) -> Iterator[None]:
+    """Make a folder, and keep other processes from writing to it."""
+    folder.mkdir(parents=True, exist_ok=True)
+    try:
+        lock = FileLock(folder / LOCK).acquire(blocking=False)
+    except Timeout:
+        raise UserError(f"{folder}: another process is running there") from None
+    with lock:
+        yield
 
 
 def digest(value: Any) -> str:

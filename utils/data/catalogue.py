@@ -1,4 +1,4 @@
-"""What the `dataset` key can name: one of PILOT's sets, `digits`, an image folder or a feature file."""
+"""What the `dataset` key can name: one of PILOT's sets, `digits`, an image folder, a label file or a feature file."""
 
 from dataclasses import dataclass
 from functools import partial
@@ -11,11 +11,11 @@ from torchvision.datasets import CIFAR10, CIFAR100
 
 from hcsoinn.utils.data.dataset import Dataset, Split
 from hcsoinn.utils.data.features import read_features
-from hcsoinn.utils.data.folders import read_folder
+from hcsoinn.utils.data.folders import find_splits
 from hcsoinn.utils.data.images import check_images, open_image
+from hcsoinn.utils.data.labelled import read_dataset
 from hcsoinn.utils.data.tasks import arrange
 from hcsoinn.utils.errors import UserError, first_line, suggest
-from hcsoinn.utils.report.log import progress
 
 PILOT_README = "https://github.com/LAMDA-CL/LAMDA-PILOT (the README's Datasets section has the split archive)"
 
@@ -43,11 +43,12 @@ PILOT_SETS = {
     "imagenet1000": Named(("imagenet", "imagenet1000"), 1000, "https://image-net.org"),
 }
 NAMES = (*PILOT_SETS, "digits")
+NO_DATASET = "none"  # that of a model which `learn` made
 
 
 def resolve_dataset(dataset: str) -> str:
     """A name in lower case, or else an absolute path. A path need not exist yet, but a bare word is no path."""
-    if dataset.lower() in NAMES:
+    if dataset.lower() in (*NAMES, NO_DATASET):
         return dataset.lower()
     path = Path(dataset).expanduser()
     if not dataset or not (path.exists() or path.suffix or path.name != dataset):
@@ -69,8 +70,8 @@ def load_dataset(dataset: str, root: Path) -> Dataset:
         raise UserError(f"dataset: {path} does not exist")
     if is_feature_file(dataset):
         return read_features(path)
-    data = read_folder(path, open_image)
-    check_images(progress([*data.train.items, *data.test.items], "checking images"))
+    data = read_dataset(path, open_image)
+    check_images([*data.train.items, *data.test.items])
     return data
 
 
@@ -78,7 +79,9 @@ def _pilot_set(name: str, root: Path) -> Dataset:
     named = PILOT_SETS[name]
     for folder in named.folders:
         if (root / folder / "train").is_dir():
-            data = read_folder(root / folder, partial(open_image, as_pilot=True))
+            if find_splits(root / folder)[1] is None:  # a split of our own would pass for the published one
+                raise UserError(f"dataset: {root / folder} has train/ but no test/ beside it")
+            data = read_dataset(root / folder, partial(open_image, as_pilot=True))
             # PILOT defines no subset of ImageNet: unshuffled, it takes the first 100 classes.
             return arrange(data, np.arange(len(data.class_names))[:100]) if name == "imagenet100" else data
     if named.archive is None:

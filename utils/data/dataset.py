@@ -9,7 +9,9 @@ from typing import Any, Self
 
 import numpy as np
 
-from hcsoinn.utils.files import digest
+from hcsoinn.utils.files import digest, file_digest
+
+FINGERPRINT_BYTES = 16
 
 
 @dataclass(frozen=True)
@@ -29,12 +31,19 @@ class Split:
     def ids_of(self, classes: range) -> np.ndarray:
         return np.flatnonzero((classes.start <= self.labels) & (self.labels < classes.stop))
 
-    def digest(self) -> str:
-        """Files count by name and size, so a copy of a folder is the same data."""
-        if self.items.ndim == 1:
-            content: Any = [(Path(path).name, os.path.getsize(path)) for path in self.items]
+    def fingerprints(self) -> list[bytes]:
+        """The start of the SHA-256 of each file, or of each array."""
+        of_item = file_digest if self.items.ndim == 1 else _array_digest
+        return [bytes.fromhex(of_item(item))[:FINGERPRINT_BYTES] for item in self.items]
+
+    def digest(self, read_files: bool) -> str:
+        """Files count by content, or else by name and size. Either way a copy of a folder is the same data."""
+        if self.items.ndim > 1:
+            content: Any = _array_digest(self.items)
+        elif read_files:
+            content = b"".join(self.fingerprints()).hex()
         else:
-            content = hashlib.sha256(np.ascontiguousarray(self.items).data).hexdigest()
+            content = [(Path(path).name, os.path.getsize(path)) for path in self.items]
         return digest([content, self.labels.tolist()])
 
 
@@ -44,5 +53,9 @@ class Dataset:
     test: Split
     class_names: list[str]
 
-    def digest(self) -> str:
-        return digest([self.class_names, self.train.digest(), self.test.digest()])
+    def digest(self, read_files: bool = False) -> str:
+        return digest([self.class_names, self.train.digest(read_files), self.test.digest(read_files)])
+
+
+def _array_digest(array: np.ndarray) -> str:
+    return hashlib.sha256(np.ascontiguousarray(array).data).hexdigest()

@@ -1,67 +1,88 @@
-"""Image folders: `train/<class>/…` beside `test/<class>/…` or `val/<class>/…`."""
+"""Image folders: a folder for each class, perhaps under `train/` and `test/`."""
 
 import os
 import unicodedata
-from collections.abc import Callable
+from collections.abc import Iterator
 from pathlib import Path
 
-import numpy as np
-from PIL import Image
-
-from hcsoinn.utils.data.dataset import Dataset, Split
 from hcsoinn.utils.errors import UserError
 from hcsoinn.utils.report.log import log
 
-# A format that Pillow may lack is listed too, so that it is refused by name and not skipped in silence.
+Classes = dict[str, list[str]]  # the paths of each class's images, by its name
+
+# A format that Pillow may lack is listed too, so that it is refused by name and not left out.
 IMAGE_SUFFIXES = {".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".webp", ".tif", ".tiff", ".bmp", ".gif", ".avif", ".jp2"}
 IMAGE_SUFFIXES |= {".ppm", ".pgm", ".pbm", ".pnm", ".tga", ".heic", ".heif", ".jxl", ".dng", ".cr2", ".nef", ".arw"}
+CLUTTER = {"__macosx", "@eadir", "thumbs.db", "desktop.ini"}  # left by macOS, Synology and Windows
+TRAIN_NAMES = ("train", "training")
+TEST_NAMES = ("test", "testing", "val", "valid", "validation")  # the first that is there is used
 
 
-def _is_clutter(name: str) -> bool:
-    return name.startswith(".") or name == "__MACOSX"
+def class_name(text: str) -> str:
+    """macOS spells an accent as two characters, other systems as one."""
+    return unicodedata.normalize("NFC", text)
 
 
-def _raise(error: OSError) -> None:
-    raise error
+def listing(folder: str | Path) -> tuple[list[str], list[str]]:
+    """The names of a folder's sub-folders and of its files, in string order, without hidden ones and clutter."""
+    folders: list[str] = []
+    files: list[str] = []
+    with os.scandir(folder) as entries:
+        for entry in entries:
+            if not entry.name.startswith(".") and entry.name.lower() not in CLUTTER:
+                (folders if entry.is_dir() else files).append(entry.name)
+    return sorted(folders), sorted(files)
 
 
-def find_images(folder: Path) -> list[str]:
-    """The images in and below a folder, in the order of torchvision's ImageFolder."""
-    found = []
-    for parent, folders, names in os.walk(folder, onerror=_raise, followlinks=True):
-        folders[:] = [name for name in folders if not _is_clutter(name)]
-        found += [(parent, name) for name in names if not _is_clutter(name)]
-    return [os.path.join(*file) for file in sorted(found) if os.path.splitext(file[1])[1].lower() in IMAGE_SUFFIXES]
+def is_image(name: str) -> bool:
+    return os.path.splitext(name)[1].lower() in IMAGE_SUFFIXES
 
 
-def find_classes(folder: Path) -> dict[str, list[str]]:
-    """The images of each class folder, by class name in string order."""
-    classes: dict[str, list[str]] = {}
-    for child in sorted(folder.iterdir(), key=lambda child: child.name):
-        if not child.is_dir() or _is_clutter(child.name):
-            continue
-        if images := find_images(child):  # macOS spells an accent as two characters, other systems as one
-            classes.setdefault(unicodedata.normalize("NFC", child.name), []).extend(images)
+class Search:
+    """A search for images, which tells at its end what other files it met."""
+
+    def __init__(self) -> None:
+        self.others: dict[str, str] = {}  # the first file of each suffix
+
+    def images(self, folder: str, above: tuple[str, ...] = ()) -> Iterator[str]:
+        """The images in a folder, and then those below it."""
+        if (place := os.path.realpath(folder)) in above:  # a link to a folder that it lies in
+            return
+        folders, files = listing(folder)
+        for name in files:
+            if is_image(name):
+                yield os.path.join(folder, name)
+            else:
+                self.others.setdefault(os.path.splitext(name)[1].lower(), os.path.join(folder, name))
+        for name in folders:
+            yield from self.images(os.path.join(folder, name), (*above, place))
+
+    def report(self) -> None:
+        if self.others:
+            log.warning(f"Files not named as images are left out, such as {', '.join(self.others.values())}")
+
+
+def find_classes(folder: Path) -> Classes:
+    """Classes and images come in the order of torchvision's ImageFolder."""
+    classes: Classes = {}
+    search, (folders, files) = Search(), listing(folder)
+    for name in folders:
+        if not (images := sorted(search.images(str(folder / name)), key=os.path.split)):
+            log.warning(f"{folder / name} holds no images, and is left out")
+        elif any(unicodedata.category(letter) == "Cs" for letter in name):
+            raise UserError(f"{folder}: the name {name!r} is not valid text; rename that folder")
         else:
-            log.warning(f"{child} holds no images, and is left out")
+            classes.setdefault(class_name(name), []).extend(images)
+    search.report()
     if not classes:
         raise UserError(f"{folder}: no class folders with images; expected {folder / '<class>' / '<image>.jpg'}")
+    if loose := [*filter(is_image, files)]:
+        log.warning(f"Images in no class folder are left out: {len(loose)}, such as {folder / loose[0]}")
     return classes
 
 
-def read_folder(folder: Path, open_image: Callable[[str], Image.Image]) -> Dataset:
-    """Classes match by name, so a class may have no test images."""
-    test_folder = folder / "test" if (folder / "test").is_dir() else folder / "val"
-    if not (folder / "train").is_dir() or not test_folder.is_dir():
-        raise UserError(f"{folder}: expected train/<class>/<image> beside test/<class>/<image> (or val/)")
-    train, test = find_classes(folder / "train"), find_classes(test_folder)
-    if strangers := [name for name in test if name not in train]:
-        raise UserError(f"{test_folder}: no training images for {', '.join(map(repr, strangers))}")
-    label_of = {name: label for label, name in enumerate(train)}
-
-    def split(classes: dict[str, list[str]]) -> Split:
-        paths = [path for images in classes.values() for path in images]
-        labels = [label_of[name] for name, images in classes.items() for _ in images]
-        return Split(np.array(paths, dtype=object), np.array(labels), open_image)
-
-    return Dataset(split(train), split(test), list(train))
+def find_splits(folder: Path) -> tuple[Path, Path | None]:
+    """Where the training classes are, and the test classes if there are any. Beside others, `train` is a class."""
+    children = {name.lower(): folder / name for name in listing(folder)[0]}
+    train, test = (next(filter(None, map(children.get, names)), None) for names in (TRAIN_NAMES, TEST_NAMES))
+    return (train, test) if train and (test or len(children) == 1) else (folder, None)

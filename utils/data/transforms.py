@@ -2,9 +2,11 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 import torch
+from PIL import Image
+from timm.data.transforms import CenterCropOrPad, ResizeKeepRatio
 from torch import Tensor
 from torchvision import transforms
 from torchvision.transforms import InterpolationMode
@@ -21,6 +23,7 @@ class Preprocessing:
     mirror: bool = True  # training view: flip half of the images
     mean: tuple[float, ...] = (0.0, 0.0, 0.0)
     std: tuple[float, ...] = (1.0, 1.0, 1.0)
+    crop_mode: Literal["center", "squash", "border"] = "center"  # test view: resize the shorter side, both, the longer
 
     @classmethod
     def of_backbone(cls, config: dict[str, Any]) -> Self:
@@ -32,7 +35,16 @@ class Preprocessing:
             min_area=0.08,
             mean=tuple(config["mean"]),
             std=tuple(config["std"]),
+            crop_mode=config["crop_mode"],
         )
+
+    def resize(self, image: Image.Image) -> Image.Image:
+        """The test view before its crop."""
+        side = int(self.size / self.crop_fraction)
+        if self.crop_mode == "border":
+            return ResizeKeepRatio(side, longest=1.0, interpolation=self.interpolation)(image)
+        size = (side, side) if self.crop_mode == "squash" else side
+        return transforms.Resize(size, InterpolationMode(self.interpolation))(image)
 
     def view(self, augment: bool) -> Callable[[Any], Tensor]:
         if augment:
@@ -40,11 +52,10 @@ class Preprocessing:
                 transforms.RandomResizedCrop(self.size, scale=(self.min_area, 1.0)),
                 transforms.RandomHorizontalFlip(0.5 if self.mirror else 0.0),
             ]
+        elif self.crop_mode == "border":
+            steps = [self.resize, CenterCropOrPad(self.size, fill=[round(255 * value) for value in self.mean])]
         else:
-            steps = [
-                transforms.Resize(int(self.size / self.crop_fraction), InterpolationMode(self.interpolation)),
-                transforms.CenterCrop(self.size),
-            ]
+            steps = [self.resize, transforms.CenterCrop(self.size)]
         return transforms.Compose([*steps, transforms.PILToTensor()])
 
     def scaler(self, device: torch.device) -> Callable[[Tensor], Tensor]:

@@ -25,10 +25,15 @@ class _Console(logging.Handler):
 log.addHandler(_Console(logging.INFO))
 
 
+class _File(logging.FileHandler):
+    def handleError(self, record: logging.LogRecord) -> None:
+        raise  # a full disk ends the run, where `logging` would print a traceback for every line
+
+
 @contextmanager
 def logging_to(path: Path) -> Iterator[None]:
     """Copy the log to a file, in PILOT's line shape."""
-    handler = logging.FileHandler(path, encoding="utf-8")
+    handler = _File(path, encoding="utf-8", errors="backslashreplace")
     handler.setFormatter(logging.Formatter("%(asctime)s [%(filename)s] => %(message)s"))
     log.addHandler(handler)
     try:

@@ -3,18 +3,18 @@
 import json
 import re
 from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 from easydict import EasyDict
-from filelock import FileLock, Timeout
 
+from hcsoinn.utils import store
 from hcsoinn.utils.errors import UserError
 from hcsoinn.utils.files import digest, replacing
 
 FORMAT = 1
 FILE = "results.json"
+MODEL = "model"
 
 
 def read_results(path: Path) -> EasyDict:
@@ -48,23 +48,32 @@ def default_output(config: dict[str, Any], digests: dict[str, Any]) -> Path:
     return Path("logs", *(re.sub(r"[^\w.-]+", "_", str(part)).strip("._") for part in parts))
 
 
+def differences(ours: dict[str, Any], theirs: dict[str, Any]) -> str:
+    """The keys whose values differ, as a list to print."""
+    return ", ".join(key for key in ours | theirs if ours.get(key) != theirs.get(key))
+
+
+def experiments_in(output: Path) -> Iterator[dict[str, Any]]:
+    """The identity of each run in an output folder, finished or not."""
+    for folder in sorted(output.glob("seed_*")):
+        if (folder / FILE).exists():
+            results = read_results(folder / FILE)
+            yield identity(results.config, results.digests)
+        elif store.holds_model(folder / MODEL):
+            manifest = store.read_manifest(folder / MODEL)
+            if manifest.run is None:
+                raise UserError(f"{folder / MODEL} is not this run's own model: `learn` has written it")
+            yield identity(manifest.config, manifest.run["digests"])
+
+
 def check_output(output: Path, config: dict[str, Any], digests: dict[str, Any]) -> None:
-    """Refuse a folder that holds results of another experiment, naming what differs."""
-    ours = identity(config, digests)
-    for path in sorted(output.glob(f"seed_*/{FILE}")):
-        results = read_results(path)
-        theirs = identity(results.config, results.digests)
-        if differences := [key for key in ours | theirs if ours.get(key) != theirs.get(key)]:
-            raise UserError(f"{output} holds another experiment, which differs in {', '.join(differences)}")
+    """Refuse a folder that holds another experiment, naming what differs."""
+    for theirs in experiments_in(output):
+        if keys := differences(identity(config, digests), theirs):
+            raise UserError(f"{output} holds another experiment, which differs in {keys}")
 
 
-@contextmanager
-def claimed(folder: Path) -> Iterator[None]:
-    """Make a run's folder, and keep other processes out of it."""
-    folder.mkdir(parents=True, exist_ok=True)
-    try:
-        lock = FileLock(folder / ".lock").acquire(blocking=False)
-    except Timeout:
-        raise UserError(f"{folder}: another process is running there") from None
-    with lock:
-        yield
+def stopped_near(output: Path) -> list[Path]:
+    """The default outputs with an unfinished run of the same method on the same data set as this one."""
+    runs = (model.parent for model in output.parents[2].glob(f"*/*/*/seed_*/{MODEL}") if store.holds_model(model))
+    return sorted(run.parent for run in runs if not (run / FILE).exists())

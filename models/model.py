@@ -1,0 +1,200 @@
+"""A model: a pipeline with its class names, in a folder. Runs, `learn` and `predict` all use this one."""
+
+import os
+from collections.abc import Iterable, Iterator, Mapping
+from itertools import accumulate, islice, pairwise
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from PIL import Image
+from torch import Tensor
+
+from hcsoinn.convs.extractor import Extractor
+from hcsoinn.models import factory
+from hcsoinn.models.embedding import BATCH_SIZE, Embedder
+from hcsoinn.models.pipeline import Pipeline
+from hcsoinn.models.settings import Settings
+from hcsoinn.models.task import Batch
+from hcsoinn.utils import store
+from hcsoinn.utils.data.dataset import Split
+from hcsoinn.utils.data.images import as_viewed, in_threads, open_image
+from hcsoinn.utils.data.ledger import Ledger, album
+from hcsoinn.utils.data.loader import Loader
+from hcsoinn.utils.errors import UserError, first_line
+from hcsoinn.utils.machine import Machine
+from hcsoinn.utils.report.log import log
+from hcsoinn.utils.report.results import differences
+
+Source = str | os.PathLike | Image.Image
+
+BEST_HEADS = ("HC-SOINN-W+STAR", "HC-SOINN-W", "HC-SOINN+STAR", "HC-SOINN")  # and then the method's own
+MOVABLE = ("backbone_weights", "precision", "device")  # the keys that may change with the machine
+
+
+class Model:
+    """`classes` are the class names in the order of their labels, and `head` names the head that predicts."""
+
+    def __init__(
+        self, folder: Path, settings: Settings, backbone: Extractor, machine: Machine, planned_tasks: int
+    ) -> None:
+        learner = factory.make_learner(settings, backbone, planned_tasks, settings.seed[0])
+        self.folder, self.machine = folder, machine
+        self.pipeline = Pipeline(learner, settings.seed[0], machine.device)
+        self.preprocessing = factory.make_preprocessing(learner)
+        self.head = next(name for name in (*BEST_HEADS, *self.pipeline.heads) if name in self.pipeline.heads)
+        self.classes: list[str] = []
+        self.ledger = Ledger()
+        self.manifest: store.Manifest | None = None  # as last read or written
+        self._albums: dict[str, list[int]] = {}  # the ids in each part of stored images, likewise
+
+    def predict(self, images: Source | Iterable[Source]) -> list[str]:
+        """The class name of each path or PIL image."""
+        return [self.classes[scores.argmax()] for scores in self._all_scores(images)]
+
+    def scores(self, images: Source | Iterable[Source]) -> np.ndarray:
+        """The head's scores [images, classes]. Higher is better; they are not probabilities."""
+        return np.array(list(self._all_scores(images)), dtype=np.float32).reshape(-1, len(self.classes))
+
+    def stream(self, images: Iterable[Source]) -> Iterator[tuple[Source, np.ndarray | UserError]]:
+        """Each image with its scores [classes], or with the reason why it cannot be read. One batch is in memory."""
+        assert self.preprocessing, "only a model of feature files has none"
+        view, scale = self.preprocessing.view(augment=False), self.preprocessing.scaler(self.machine.device)
+
+        def pixels(image: Source) -> Tensor | UserError:
+            try:
+                return view(as_viewed(image) if isinstance(image, Image.Image) else open_image(os.fspath(image)))
+            except UserError as error:
+                return error
+
+        images, size = iter(images), self.pipeline.learner.embed_batch_size or BATCH_SIZE[self.machine.device.type]
+        while batch := list(islice(images, size)):
+            for image in batch:
+                if isinstance(image, Image.Image):
+                    image.load()  # here, as two threads cannot read one file
+            views = list(in_threads(pixels, batch))
+            readable = [each for each in views if isinstance(each, Tensor)]
+            rows = iter(self._score(scale(torch.stack(readable).to(self.machine.device))) if readable else ())
+            for image, each in zip(batch, views, strict=True):
+                yield image, next(rows) if isinstance(each, Tensor) else each
+
+    def embedder(self, split: Split) -> Embedder:
+        return Embedder(self.pipeline.learner, Loader(split, self.preprocessing, self.machine))
+
+    def save(self, images: Split, run: dict[str, Any] | None = None) -> None:
+        """Replace the model in the folder, which the caller has claimed. `images` are those of the ledger."""
+        learner, states = self.pipeline.learner, self.pipeline.state() | {"ledger": self.ledger.state()}
+        albums = self._plan_albums()
+        try:
+            parts = {name: store.write_part(self.folder, name, state) for name, state in states.items()}
+            for name, ids in albums.items():
+                if self.manifest and ids == self._albums.get(name):
+                    parts[name] = self.manifest.parts[name]
+                elif self.preprocessing:  # features are not stored: their run has them
+                    parts[name] = store.write_part(self.folder, name, album(images, ids, self.preprocessing))
+            manifest = store.Manifest(
+                classes=self.classes,
+                task_sizes=[len(classes) for classes in learner.tasks],
+                planned_tasks=learner.n_tasks,
+                config=learner.settings.model_dump(mode="json") | {"device": None},
+                backbone=learner.backbone.fingerprint(),
+                preprocessing=self.preprocessing,
+                parts=parts,
+                run=run,
+            )
+            store.write_manifest(self.folder, manifest)
+            self.manifest, self._albums = manifest, {name: ids for name, ids in albums.items() if name in parts}
+        finally:
+            store.tidy(self.folder)
+
+    def restore(self, saved: store.Saved) -> None:
+        """Become the saved model, which has the same settings."""
+        manifest, learner = saved.manifest, self.pipeline.learner
+        if manifest.backbone != learner.backbone.fingerprint():
+            source = learner.settings.backbone_weights or learner.settings.backbone_type
+            raise UserError(f"{saved.folder} was learned with other weights than those of {source}")
+        if len(set(manifest.classes)) != len(manifest.classes) or len(manifest.classes) != sum(manifest.task_sizes):
+            raise store.damaged(saved.folder / store.MANIFEST, f"expected {sum(manifest.task_sizes)} different classes")
+        tasks = [range(*ends) for ends in pairwise(accumulate(manifest.task_sizes, initial=0))]
+        albums = {name: part for name, part in saved.parts.items() if name.startswith("images")}
+        try:
+            self.ledger = Ledger.restored(saved.parts["ledger"], albums.values())
+            if self.ledger.labels.max() + 1 != len(manifest.classes):
+                raise ValueError("it has learned another number of classes")
+            self.pipeline.restore(tasks, saved.parts)
+        except (KeyError, ValueError, RuntimeError) as error:
+            raise store.damaged(saved.folder, f"its parts do not fit {store.MANIFEST}: {first_line(error)}") from None
+        self.manifest, self.classes, self.preprocessing = manifest, list(manifest.classes), manifest.preprocessing
+        self._albums = {name: sorted(map(int, part)) for name, part in albums.items()}
+
+    def log_stored_images(self) -> None:
+        if count := sum(map(len, self._albums.values())):
+            log.info(f"The model contains {count} of its training images: share it only where you would share those.")
+
+    def _plan_albums(self) -> dict[str, list[int]]:
+        """The stored images by the task of their class, so that a save writes only those of the tasks that changed."""
+        ids, stops = sorted(self.pipeline.stored_images()), [classes.stop for classes in self.pipeline.learner.tasks]
+        albums: dict[str, list[int]] = {}
+        for id_, task in zip(ids, np.searchsorted(stops, self.ledger.labels[ids], side="right"), strict=True):
+            albums.setdefault(f"images{task}", []).append(id_)
+        return albums
+
+    def _all_scores(self, images: Source | Iterable[Source]) -> Iterator[np.ndarray]:
+        for _, scores in self.stream([images] if isinstance(images, str | os.PathLike | Image.Image) else images):
+            if isinstance(scores, UserError):
+                raise scores
+            yield scores
+
+    @torch.no_grad()
+    def _score(self, images: Tensor) -> np.ndarray:
+        learner, unknown = self.pipeline.learner, torch.full((len(images),), -1, device=images.device)
+        features = learner.embed(Batch(images, unknown, learner.backbone), learner.segments)
+        return self.pipeline.heads[self.head].scores(features).float().numpy(force=True)
+
+
+def saved_settings(saved: store.Saved, keys: Mapping[str, Any]) -> tuple[Settings, list[str]]:
+    """The settings of a model of images, and the keys that have no effect. Keys may repeat them, or be movable."""
+    config = saved.manifest.config
+    if saved.manifest.preprocessing is None:
+        raise UserError(f"{saved.folder} was learned from a feature file, so it has no backbone to read images with")
+    try:
+        before = factory.make_settings(config)[0].model_dump()
+    except UserError as error:
+        raise UserError(f"{saved.folder / store.MANIFEST}: {error}") from None
+    changed = "model_name"
+    if factory.method_name(config | dict(keys)) == before["model_name"]:
+        settings, ignored = factory.make_settings(config | dict(keys))
+        changed = differences(before, settings.model_dump() | {key: before[key] for key in MOVABLE})
+    if changed:
+        raise UserError(f"{saved.folder} keeps the settings that it was made with, and these differ in {changed}")
+    return settings, ignored
+
+
+def rebuild(saved: store.Saved, settings: Settings, machine: Machine) -> Model:
+    backbone = factory.make_backbone(settings, machine)
+    model = Model(saved.folder, settings, backbone, machine, saved.manifest.planned_tasks)
+    model.restore(saved)
+    return model
+
+
+def load(
+    folder: str | os.PathLike,
+    head: str | None = None,
+    device: str | None = None,
+    changes: Mapping[str, Any] | None = None,
+) -> Model:
+    """Open a saved model, on the best device unless one is named.
+
+    `head` chooses among the model's heads. `changes` may give `backbone_weights` and `precision` for this machine.
+    """
+    saved = store.read(Path(folder))
+    settings, _ = saved_settings(saved, changes or {})
+    machine = Machine.choose(settings.device, device)
+    # Building a learner seeds PyTorch, which is the caller's to do.
+    with torch.random.fork_rng(devices=[machine.device] if machine.device.type == "cuda" else []):
+        model = rebuild(saved, settings, machine)
+    if head and head not in model.pipeline.heads:
+        raise UserError(f"{folder} has no head {head!r}; it has {', '.join(model.pipeline.heads)}")
+    model.head = head or model.head
+    return model

@@ -1,0 +1,117 @@
+"""`learn`: make a model from labelled images, or add to the one that is there."""
+
+from dataclasses import replace
+from itertools import compress
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from hcsoinn.models import factory
+from hcsoinn.models.model import Model, rebuild, saved_settings
+from hcsoinn.models.training import TrainingSettings
+from hcsoinn.utils import store
+from hcsoinn.utils.data.catalogue import NO_DATASET
+from hcsoinn.utils.data.dataset import Split
+from hcsoinn.utils.data.images import check_images, open_image
+from hcsoinn.utils.data.labelled import as_split, read_labelled
+from hcsoinn.utils.errors import UserError
+from hcsoinn.utils.files import claimed
+from hcsoinn.utils.machine import Machine
+from hcsoinn.utils.report.log import log
+
+FROZEN = {  # the method where none is named
+    "model_name": "simplecil",
+    **dict.fromkeys(("use_hc_soinn", "use_whitening"), True),
+    **dict.fromkeys(("eval_fc", "use_ncm", "use_paper_head"), False),
+}
+STREAM_KEYS = ("dataset", "init_cls", "increment", "shuffle", "max_classes", "train_per_class", "test_per_class")
+PLANNED_TASKS = 10  # a recipe's prompt pool is shared out as if for its ten tasks, and grows past them
+
+
+class Lesson:
+    """One call of `learn`. Its new classes are one task. Whatever can be refused is refused before any writing."""
+
+    def __init__(self, folder: Path, source: Path, keys: dict[str, Any]) -> None:
+        self.folder, self.source = folder, source
+        self.saved = store.read(folder) if store.holds_model(folder) else None
+        own = {key: value for key, value in keys.items() if key not in STREAM_KEYS}
+        if self.saved is None:
+            store.check_vacant(folder)
+            defaults = {} if "model_name" in own else FROZEN
+            self.settings, ignored = factory.make_settings(defaults | own | {"dataset": NO_DATASET})
+        else:
+            manifest = self.saved.manifest
+            if manifest.run and len(manifest.task_sizes) < manifest.planned_tasks:
+                raise UserError(f"{folder} is the model of an unfinished run; finish that first, with --resume")
+            self.settings, ignored = saved_settings(self.saved, own)
+        self.ignored = [key for key in keys if key not in own] + ignored
+        self.classes, held_out = read_labelled(source)
+        if held_out:
+            log.info(f"{source} is split: its training images are learned, and its test images left for `evaluate`")
+
+    def teach(self, machine: Machine) -> None:
+        if self.saved:
+            model = rebuild(self.saved, self.settings, machine)
+        else:
+            backbone = factory.make_backbone(self.settings, machine)
+            model = Model(self.folder, self.settings, backbone, machine, PLANNED_TASKS)
+        new, fingerprints, names = self._unlearned(model)
+        if not len(new):
+            log.info(f"Nothing to learn: {self.folder} knows every image in {self.source}")
+            return
+        check_images(new.items)
+        with claimed(self.folder):
+            if (store.read_manifest(self.folder) if store.holds_model(self.folder) else None) != model.manifest:
+                raise UserError(f"{self.folder}: another process has just changed the model; run this again")
+            images = self._learn(model, new, range(len(model.classes), len(names)))
+            added, model.classes = len(names) - len(model.classes), names
+            model.ledger.add(fingerprints, new.labels)
+            model.save(images)
+        log.info(
+            f"Saved {self.folder}. Classes: {len(names)} ({added} new). Images: {len(model.ledger)} ({len(new)} new). "
+            f"It predicts with {model.head}."
+        )
+        model.log_stored_images()
+
+    def _unlearned(self, model: Model) -> tuple[Split, list[bytes], list[str]]:
+        """The images whose content the model has not learned, their fingerprints, and all class names with theirs."""
+        names = list(dict.fromkeys([*model.classes, *self.classes]))
+        given = as_split(self.classes, names, open_image)
+        try:
+            fingerprints = given.fingerprints()
+        except OSError:
+            check_images(given.items)  # names every such file, and not only the first
+            raise
+        learned = set(model.ledger.fingerprints)
+        is_new = np.array([fingerprint not in learned for fingerprint in fingerprints])
+        self._log_relabelled(model, given.take(np.flatnonzero(~is_new)), [*compress(fingerprints, ~is_new)])
+
+        new = given.take(np.flatnonzero(is_new))
+        kept = np.union1d(np.arange(len(model.classes)), new.labels)  # a new class needs a new image
+        new = replace(new, labels=np.searchsorted(kept, new.labels))
+        return new, [*compress(fingerprints, is_new)], [names[label] for label in kept]
+
+    def _log_relabelled(self, model: Model, skipped: Split, fingerprints: list[bytes]) -> None:
+        if not len(skipped):
+            return
+        pairs = set(zip(model.ledger.fingerprints, model.ledger.labels.tolist(), strict=True))
+        moved = [row for row, pair in enumerate(zip(fingerprints, skipped.labels, strict=True)) if pair not in pairs]
+        if moved:
+            former = model.classes[model.ledger.labels[model.ledger.fingerprints.index(fingerprints[moved[0]])]]
+            log.warning(
+                f"Images that were learned as another class stay in it: {len(moved)}, such as "
+                f"{skipped.items[moved[0]]}, as {former!r}. To change a label, learn a new model."
+            )
+
+    def _learn(self, model: Model, new: Split, classes: range) -> Split:
+        """The new classes first, so that the known ones' images meet the network as it will be."""
+        images, pipeline = model.embedder(model.ledger.followed_by(new)), model.pipeline
+        if len(classes) == 1 and isinstance(self.settings, TrainingSettings):
+            log.warning("A method trains by telling a call's new classes apart, and this call has only one.")
+        if classes:
+            pipeline.learn(classes, images)
+        more = len(model.ledger) + np.flatnonzero(new.labels < classes.start)
+        if not pipeline.revisit(more, images) and self.settings.own_head:
+            log.warning(f"{self.settings.own_head} cannot learn from more images of known classes; other heads do.")
+        return images.loader.split

@@ -1,0 +1,60 @@
+"""Labelled images as people have them: split or not, in folders or listed in a CSV. Classes match by name."""
+
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+import numpy as np
+from PIL import Image
+
+from hcsoinn.utils.data.dataset import Dataset, Split
+from hcsoinn.utils.data.folders import Classes, find_classes, find_splits
+from hcsoinn.utils.data.label_file import is_label_file, read_label_file
+from hcsoinn.utils.errors import UserError
+from hcsoinn.utils.report.log import log
+
+TEST_SHARE = 0.2  # of each class, where the images come unsplit
+
+
+def read_labelled(source: Path) -> tuple[Classes, Classes | None]:
+    """The training classes, and the test classes if the source sets any apart."""
+    if not source.exists():
+        raise UserError(f"{source} does not exist")
+    if source.is_dir():
+        train, test = find_splits(source)
+        return find_classes(train), find_classes(test) if test else None
+    if is_label_file(source):
+        return read_label_file(source)
+    raise UserError(f"{source}: expected a folder of <class>/<image>.jpg, or a CSV of path,label")
+
+
+def read_dataset(source: Path, open_image: Callable[[str], Image.Image]) -> Dataset:
+    """A class may have no test images."""
+    train, test = read_labelled(source)
+    if test is None:
+        train, test = hold_out(train)
+        log.info(f"{source} has no test split, so {TEST_SHARE:.0%} of each class is held out")
+    if not test:
+        raise UserError(f"{source}: every class has a single image, so none is left to test on")
+    if strangers := [name for name in test if name not in train]:
+        raise UserError(f"{source}: test images but no training images for {', '.join(map(repr, strangers))}")
+    return Dataset(as_split(train, list(train), open_image), as_split(test, list(train), open_image), list(train))
+
+
+def hold_out(classes: Classes) -> tuple[Classes, Classes]:
+    """A stratified split that is the same for every run and seed. A class of two images gives one to each side."""
+    train, test = {}, {}
+    for name, images in classes.items():
+        count = max(round(TEST_SHARE * len(images)), min(1, len(images) - 1))
+        order = np.random.RandomState(0).permutation(len(images))  # the legacy generator never changes its numbers
+        train[name] = [images[index] for index in sorted(order[count:])]
+        if count:
+            test[name] = [images[index] for index in sorted(order[:count])]
+    return train, test
+
+
+def as_split(classes: Classes, names: Sequence[str], open_image: Callable[[str], Image.Image]) -> Split:
+    """A label is the position of a class in `names`."""
+    label_of = {name: label for label, name in enumerate(names)}
+    paths = [path for images in classes.values() for path in images]
+    labels = [label_of[name] for name, images in classes.items() for _ in images]
+    return Split(np.array(paths, dtype=object), np.array(labels, dtype=int), open_image)

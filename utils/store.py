@@ -1,0 +1,149 @@
+"""The folder of a saved model: `model.json`, and the safetensors files that it names.
+
+A part's file is named by its checksum and never changes. New parts are written beside the old ones, `model.json` is
+replaced in one step, and only then do the old parts go. So the folder holds one whole model at every moment.
+"""
+
+import json
+import re
+import zlib
+from contextlib import suppress
+from pathlib import Path
+from typing import Annotated, Any, NamedTuple
+
+import numpy as np
+import safetensors.numpy
+import torch
+from pydantic import BaseModel, Field, PositiveInt, ValidationError
+from safetensors import SafetensorError, safe_open
+
+from hcsoinn import __version__
+from hcsoinn.utils.data.transforms import Preprocessing
+from hcsoinn.utils.errors import UserError, first_line
+from hcsoinn.utils.files import DRAFT, LOCK, replacing
+from hcsoinn.utils.state import State, as_array
+
+FORMAT = 1
+MANIFEST = "model.json"
+PART = r"^(learner|heads|ledger|images\d+)-[0-9a-f]{8}\.safetensors$"
+
+
+class Manifest(BaseModel):
+    """`model.json`. docs/your-own-images.md describes each field."""
+
+    format: int = FORMAT
+    hcsoinn: str = __version__
+    classes: list[str]
+    task_sizes: Annotated[list[PositiveInt], Field(min_length=1)]
+    planned_tasks: PositiveInt
+    config: dict[str, Any]
+    backbone: str
+    preprocessing: Preprocessing | None
+    parts: dict[str, Annotated[str, Field(pattern=PART)]]
+    run: dict[str, Any] | None = None
+
+
+class Saved(NamedTuple):
+    folder: Path
+    manifest: Manifest
+    parts: dict[str, State]  # mapped into memory, and so readable even after a newer model has replaced them
+
+
+def damaged(path: Path, cause: object) -> UserError:
+    return UserError(f"{path}: the model is damaged ({cause})")
+
+
+def holds_model(folder: Path) -> bool:
+    return (folder / MANIFEST).exists()
+
+
+def check_vacant(folder: Path) -> None:
+    """Refuse to start a model among other files. Hidden ones, and those of a first save that was killed, are none."""
+    if folder.exists() and not folder.is_dir():
+        raise UserError(f"{folder} is a file; a model is a folder")
+    others = (path.name for path in folder.glob("*") if not path.name.startswith(".") and not _is_ours(path.name))
+    if other := next(others, None):
+        raise UserError(f"{folder} holds {other} and no model; choose a new or empty folder")
+
+
+def read_manifest(folder: Path) -> Manifest:
+    path = folder / MANIFEST
+    if not path.is_file():
+        raise UserError(f"{folder} is not a saved model: it has no {MANIFEST}")
+    try:
+        fields = json.loads(path.read_bytes())
+        if (version := fields["format"]) <= FORMAT:
+            return Manifest.model_validate(fields)
+    except ValidationError as error:
+        fault = error.errors()[0]
+        raise damaged(path, f"{fault['loc'][0]}: {fault['msg']}") from None
+    except (ValueError, KeyError, TypeError, RecursionError) as error:
+        raise UserError(f"{path}: not a model of hcsoinn, or a damaged one ({first_line(error)})") from None
+    raise UserError(f"{path}: written in format {version} by a newer hcsoinn; this one reads format {FORMAT}")
+
+
+def read(folder: Path) -> Saved:
+    """A whole model, without a lock: if a writer has just removed a part, its newer model is read instead."""
+    while True:
+        manifest = read_manifest(folder)
+        try:
+            return Saved(folder, manifest, {name: _read_part(folder / file) for name, file in manifest.parts.items()})
+        except (OSError, RuntimeError, SafetensorError) as error:
+            if read_manifest(folder) == manifest:
+                raise damaged(folder, first_line(error)) from None
+
+
+def write_part(folder: Path, name: str, state: State) -> str:
+    """Write a state, unless the folder has it already, and give its file's name."""
+    arrays: dict[str, np.ndarray] = {}
+    content = safetensors.numpy.save(arrays, {"state": json.dumps(_outline(state, name, arrays))})
+    path = folder / f"{name}-{zlib.crc32(content):08x}.safetensors"
+    if not path.exists():
+        with replacing(path) as file:
+            file.write(content)
+    return path.name
+
+
+def write_manifest(folder: Path, manifest: Manifest) -> None:
+    with replacing(folder / MANIFEST) as file:
+        file.write(json.dumps(manifest.model_dump(), indent=1).encode())
+
+
+def tidy(folder: Path) -> None:
+    """Remove our files that the model does not name. Only for the holder of the folder's lock."""
+    needed = {MANIFEST, LOCK, *(read_manifest(folder).parts.values() if holds_model(folder) else ())}
+    for path in folder.iterdir():
+        if path.name not in needed and _is_ours(path.name):
+            with suppress(PermissionError):  # Windows keeps a file that a reader has open; the next save removes it
+                path.unlink()
+
+
+def _is_ours(name: str) -> bool:
+    if draft := DRAFT.fullmatch(name):
+        name = draft["name"]
+    return name == MANIFEST or bool(re.match(PART, name))
+
+
+def _outline(state: Any, path: str, arrays: dict[str, np.ndarray]) -> Any:
+    """The state as JSON. Each array moves to `arrays`, and leaves `{"$tensor": its name}` in its place."""
+    if isinstance(state, dict):
+        return {key: _outline(value, f"{path}/{key}", arrays) for key, value in state.items()}
+    if isinstance(state, np.ndarray | torch.Tensor):
+        arrays[path] = np.asarray(as_array(state), order="C")
+        return {"$tensor": path}
+    return state
+
+
+def _read_part(path: Path) -> State:
+    checksum = 0
+    with path.open("rb") as raw:
+        while block := raw.read(1 << 20):
+            checksum = zlib.crc32(block, checksum)
+    if not path.stem.endswith(f"{checksum:08x}"):
+        raise damaged(path, "its content does not match its checksum")
+    with safe_open(path, "pt") as file:
+
+        def filled(node: dict[str, Any]) -> Any:
+            return file.get_tensor(node["$tensor"]) if "$tensor" in node else node
+
+        return json.loads(file.metadata()["state"], object_hook=filled)
