@@ -12,6 +12,7 @@ import torch.nn.functional as F
 from timm.models.vision_transformer import Block, VisionTransformer
 from torch import Tensor, nn
 
+from hcsoinn.backbone.kernels import use_onednn
 from hcsoinn.convs.extractor import Extractor
 
 
@@ -33,6 +34,10 @@ class ViT(Extractor):
     """`forward` is `tokens`, `blocks` and `feature` in turn. Methods that share a trunk call the three themselves."""
 
     model: VisionTransformer
+
+    def __init__(self, model: nn.Module, width: int, bfloat16: bool = False) -> None:
+        super().__init__(model, width, bfloat16)
+        use_onednn(model)
 
     @staticmethod
     def can_run(model: nn.Module) -> bool:

@@ -1,0 +1,22 @@
+from copy import deepcopy
+
+import pytest
+import torch
+from torch import nn
+from torch.testing import assert_close
+
+from hcsoinn.backbone.kernels import use_onednn
+
+
+@pytest.mark.parametrize("trains", [False, True])
+@pytest.mark.parametrize("shape", [(1, 24), (5, 24), (3, 7, 24)])
+def test_outputs_and_gradients_are_those_of_stock_linear_layers(shape, trains):
+    torch.manual_seed(0)
+    stock = nn.Sequential(nn.Linear(12, 20), nn.GELU(), nn.Linear(20, 9, bias=False)).requires_grad_(trains)
+    ours, x, found = deepcopy(stock), torch.randn(shape, requires_grad=True), []
+    use_onednn(ours)
+    for model in (stock, ours):
+        out = model(x[..., ::2])
+        found.append([out, *torch.autograd.grad(out.sum(), [x, *(p for p in model.parameters() if trains)])])
+    assert_close(*found)
+    assert_close(ours.state_dict(), stock.state_dict(), atol=0, rtol=0)
