@@ -1,0 +1,87 @@
+"""The `report` command: any finished runs as one table and plots. The seeds of an experiment are averaged."""
+
+import json
+from collections import defaultdict
+from collections.abc import Sequence
+from pathlib import Path
+
+from easydict import EasyDict
+
+from hcsoinn.utils.errors import UserError
+from hcsoinn.utils.files import digest
+from hcsoinn.utils.report import plots, results
+from hcsoinn.utils.report.log import log
+from hcsoinn.utils.report.tables import Number, Table
+
+PARTS = {"config", "digests", "data", "scaled_down", "notes", "heads"}  # of a results file, those that are read here
+
+
+def compare_runs(run_dirs: Sequence[Path], output: Path | None = None) -> None:
+    """Print the table, and write it with the accuracy curves and each experiment's accuracy matrices."""
+    grouped = group_seeds(find_results(run_dirs))
+    experiments = dict(zip(titles([runs[0] for runs in grouped]), grouped, strict=True))
+    output = output or Path("logs", "reports", digest(grouped))
+    output.mkdir(parents=True, exist_ok=True)
+
+    table = summary(experiments)
+    table.save(output, "table")
+    plots.save_figure(plots.curves(experiments), output / "curves.png")
+    for number, (title, runs) in enumerate(experiments.items(), start=1):
+        plots.save_figure(plots.matrices(title, runs), output / f"matrix_{number}.png")
+    log.info(f"{table.markdown()}\n\nThe table as Markdown, CSV and LaTeX, and the plots: {output}")
+
+
+def find_results(run_dirs: Sequence[Path]) -> list[Path]:
+    found: dict[Path, Path] = {}
+    for folder in run_dirs:
+        paths = [folder] if folder.is_file() else sorted(folder.rglob(results.FILE))
+        if not paths:
+            fault = f"holds no finished run (no {results.FILE})" if folder.exists() else "no such folder"
+            raise UserError(f"{folder}: {fault}")
+        found |= {path.resolve(): path for path in paths}
+    return list(found.values())
+
+
+def group_seeds(paths: Sequence[Path]) -> list[list[EasyDict]]:
+    """The runs of each experiment. A seed counts once, as a repeat would shrink the standard deviation."""
+    experiments: dict[str, dict[int, EasyDict]] = defaultdict(dict)
+    for path in paths:
+        run = results.read_results(path)
+        if missing := PARTS - run.keys():
+            raise UserError(f"{path}: a damaged results file, without {', '.join(sorted(missing))}")
+        seeds = experiments[digest([results.identity(run.config, run.digests), list(run.heads)])]
+        if seeds.setdefault(run.config.seed[0], run) is not run:
+            log.info(f"Left out {path}, which repeats seed {run.config.seed[0]} of an earlier run.")
+    return [list(seeds.values()) for seeds in experiments.values()]
+
+
+def titles(runs: Sequence[EasyDict]) -> list[str]:
+    """Each experiment's method and data set, and the keys that tell it from its namesakes."""
+    names = [plots.describe(run) for run in runs]
+    keys = [results.identity(run.config, run.digests) for run in runs]
+    found: list[str] = []
+    for name, own in zip(names, keys, strict=True):
+        namesakes = [other for other_name, other in zip(names, keys, strict=True) if other_name == name]
+        differing = [key for key in own if any(other.get(key) != own[key] for other in namesakes)]
+        telling = [key for key in differing if key.isidentifier()] or differing  # a file's name before its digest
+        title = ", ".join([name, *(f"{key}={_as_set(own[key])}" for key in telling)])
+        found.append(f"{title} #{len(found) + 1}" if title in found else title)
+    return found
+
+
+def _as_set(value: object) -> str:
+    """A value as `--set` takes it."""
+    return value if isinstance(value, str) else json.dumps(value)
+
+
+def summary(experiments: dict[str, list[EasyDict]]) -> Table:
+    rows: list[list[str | Number]] = []
+    notes: list[str] = []
+    for title, runs in experiments.items():
+        for name in runs[0].heads:
+            figures = (
+                Number.mean_of(run.heads[name][key] for run in runs) for key in ("average", "last", "forgetting")
+            )
+            rows.append([title, name, Number(len(runs), style="d"), *figures])
+        notes += [f"{title}. {note}" for note in dict.fromkeys(note for run in runs for note in run.notes)]
+    return Table(["Experiment", "Head", "Seeds", "Average", "Last", "Forgetting"], rows, notes)
