@@ -15,6 +15,7 @@ from hcsoinn.models.embedding import Embedder
 from hcsoinn.models.model import Model
 from hcsoinn.models.pipeline import Pipeline
 from hcsoinn.models.settings import Settings
+from hcsoinn.models.watcher import Watcher
 from hcsoinn.utils import store
 from hcsoinn.utils.data.catalogue import PILOT_SETS, load_dataset
 from hcsoinn.utils.data.tasks import arrange, class_order, split_classes
@@ -33,8 +34,10 @@ SCORING_CHUNK = 8192  # test images, so that the scores of many classes need lit
 class Experiment:
     """A config with its data. Whatever can be refused is refused before anything is written."""
 
-    def __init__(self, settings: Settings, machine: Machine, data_root: Path) -> None:
-        self.settings, self.machine = settings, machine
+    def __init__(
+        self, settings: Settings, machine: Machine, data_root: Path, watch: type[Watcher] | None = None
+    ) -> None:
+        self.settings, self.machine, self.watch = settings, machine, watch
         self.config = settings.model_dump(mode="json")
         self.data = load_dataset(settings.dataset, data_root)
         n_classes = len(self.data.class_names[: settings.max_classes])
@@ -98,6 +101,7 @@ class Experiment:
             f"{settings.model_name} on {settings.dataset}: {len(order)} classes in {len(self.tasks)} tasks, "
             f"backbone {settings.backbone_type}, seed {pipeline.seed}, {self.machine.device}"
         )
+        watcher = self.watch(pipeline) if self.watch else None
         histories: dict[str, History] = defaultdict(History)
         if model.manifest and (so_far := model.manifest.run):
             log.info(f"Resuming after task {len(learner.tasks)} of {len(self.tasks)}")
@@ -110,13 +114,16 @@ class Experiment:
                 ranked, labels = rank(pipeline, test, ids), data.test.labels[ids]
                 grouped = {name: histories[name].add(ranked[name], labels, learner.tasks) for name in ranked}
             pilot_lines.log_task(histories, grouped)
-            with pipeline.clock("total"), pipeline.clock("save"):
-                learned = data.train.take(data.train.ids_of(classes))
-                model.ledger.add(learned.fingerprints(), learned.labels)
-                model.classes = data.class_names[: classes.stop]
-                curves = {name: asdict(history) for name, history in histories.items()}
-                so_far = {"digests": self.digests, "histories": curves, "seconds": pipeline.clock.seconds}
-                model.save(data.train, so_far)
+            if watcher:
+                watcher.after_task(train.loader, test)
+            else:
+                with pipeline.clock("total"), pipeline.clock("save"):
+                    learned = data.train.take(data.train.ids_of(classes))
+                    model.ledger.add(learned.fingerprints(), learned.labels)
+                    model.classes = data.class_names[: classes.stop]
+                    curves = {name: asdict(history) for name, history in histories.items()}
+                    so_far = {"digests": self.digests, "histories": curves, "seconds": pipeline.clock.seconds}
+                    model.save(data.train, so_far)
             latest = ", ".join(f"{name} {figure(history.top1[-1])}" for name, history in histories.items())
             log.info(f"Accuracy on {classes.stop} classes: {latest}")
 
@@ -134,6 +141,7 @@ class Experiment:
             "scaled_down": bool(limits),
             "notes": [f"Scaled down: {', '.join(limits)}"] * bool(limits) + learner.caveats(),
             "heads": {name: histories[name].summary() | head.facts() for name, head in pipeline.heads.items()},
+            **({"findings": watcher.findings} if watcher else {}),
         }
 
     def _limits(self) -> list[str]:
