@@ -6,6 +6,8 @@ from torch import Tensor, nn
 
 from hcsoinn.convs.linears import extended
 
+CHUNK = 512  # images scored at once, as φ is `num_grids` times as large as their features
+
 
 class KAC(nn.Module):
     """W φ, where φ_ij = exp(−((z_i − g_j) / h)²), z = LayerNorm(f), and the centres g are h apart.
@@ -27,5 +29,9 @@ class KAC(nn.Module):
         self.weight = extended(self.weight, self.std * torch.randn(n_classes, self.weight.shape[1]))
 
     def forward(self, features: Tensor) -> Tensor:
-        offsets = (self.norm(features)[..., None] - self.centres) / self.spacing  # [n, width, grids]
-        return F.linear(torch.exp(-offsets.square()).flatten(1), self.weight)
+        return torch.cat([F.linear(self.bumps(part), self.weight) for part in features.split(CHUNK)])
+
+    def bumps(self, features: Tensor) -> Tensor:
+        """φ: [n, width] → [n, width · grids]"""
+        offsets = (self.norm(features)[..., None] - self.centres) / self.spacing
+        return torch.exp(-offsets.square()).flatten(1)

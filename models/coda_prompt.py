@@ -56,7 +56,7 @@ class Learner(base.Learner):
         pool_size, length, self.penalty_weight = settings.prompt_param
         if pool_size < n_tasks:
             raise UserError(f"prompt_param: {pool_size} components are too few for {n_tasks} tasks")
-        self.components_per_task = pool_size // n_tasks
+        self.components_per_task = pool_size // n_tasks  # also of any task past the planned ones: the pool grows
         self.pools = nn.ModuleList(ComponentPool(backbone.width, length) for _ in range(PROMPTED_BLOCKS))
         self.matrices = [module for module in self.pools.modules() if isinstance(module, OrthogonalRows)]
         self.fc = settings.make_head(backbone.width)
@@ -85,5 +85,5 @@ class Learner(base.Learner):
 
     def pilot_preprocessing(self) -> Preprocessing:
         own = Preprocessing(min_area=0.08, interpolation="bilinear")
-        by_dataset = {"cifar224": replace(own, crop_fraction=1.0), "imagenetr": own}
-        return by_dataset.get(self.settings.dataset, Preprocessing())
+        cifar = dict.fromkeys(("cifar224", "cifar100", "cifar10"), replace(own, crop_fraction=1.0))
+        return (cifar | {"imagenetr": own}).get(self.settings.dataset, Preprocessing())

@@ -2,6 +2,7 @@
 
 import math
 from types import SimpleNamespace
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -9,7 +10,7 @@ import torch.nn.functional as F
 from torch.testing import assert_close
 
 from hcsoinn.backbone.coda import OrthogonalRows
-from hcsoinn.models.factory import make_settings
+from hcsoinn.models.factory import make_learner, make_preprocessing, make_settings
 from hcsoinn.utils.errors import UserError
 from tests.helpers import Stream
 from tests.watching import assert_restores, prefixed_features, watch_task
@@ -108,9 +109,33 @@ def test_the_schedule_lags_one_epoch_and_ignores_min_lr():
     assert settings.plan(1, 1e-3).rates == [1e-3]
 
 
+@pytest.mark.parametrize(
+    ("dataset", "min_area", "resized", "interpolation"),
+    [
+        ("cifar224", 0.08, 224, "bilinear"),
+        ("cifar100", 0.08, 224, "bilinear"),
+        ("imagenetr", 0.08, 256, "bilinear"),
+        ("cub", 0.05, 256, "bicubic"),
+    ],
+)
+def test_the_transforms_depend_on_the_data_set(run, dataset, min_area, resized, interpolation):
+    settings, _ = make_settings({"model_name": "coda_prompt", "dataset": dataset})
+    found = make_preprocessing(make_learner(settings, run.stream.learner.backbone, n_tasks=10, seed=0))
+    assert (found.min_area, int(224 / found.crop_fraction), found.interpolation) == (min_area, resized, interpolation)
+
+
 def test_a_pool_smaller_than_the_number_of_tasks_is_refused(tiny):
     with pytest.raises(UserError, match="prompt_param: 2 components are too few for 3 tasks"):
         Stream(tiny, "coda_prompt", prompt_param=[2, 8, 0.0])
+
+
+def test_past_the_planned_tasks_the_pool_grows_by_the_same_share(tiny):
+    roomy = Stream(tiny, "coda_prompt", **SMALL).learn(3)
+    with patch("tests.helpers.split_classes", return_value=roomy.tasks[:1]):
+        full = Stream(tiny, "coda_prompt", prompt_param=[2, 4, 0.0])
+    full.tasks = roomy.tasks
+    assert (full.learn(3).learner.n_tasks, len(full.learner.pools[0].keys())) == (1, 6)
+    assert_close(full.learned(), roomy.learned(), atol=0, rtol=0)
 
 
 def test_a_restored_learner_goes_on_identically(tiny):

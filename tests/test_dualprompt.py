@@ -11,7 +11,7 @@ from torch.testing import assert_close
 from hcsoinn.backbone.dualprompt import ExpertPool
 from hcsoinn.utils.errors import UserError
 from tests.helpers import Stream, write_config
-from tests.watching import assert_restores, prefixed_features, watch_task
+from tests.watching import assert_goes_past_its_plan, assert_restores, prefixed_features, watch_task
 
 SHARED = {"general.prompt", "fc.weight", "fc.bias"}
 
@@ -101,11 +101,12 @@ def test_past_size_a_task_retrains_an_old_slot(tiny):
 
 
 def test_slots_keep_coming_after_the_planned_tasks(tiny):
-    stream = Stream(tiny, "dualprompt")
-    stream.learner.n_tasks = 1
-    assert len(stream.learn(3).learner.experts.keys) == 3
-    assert stream.learner.caveats() == []
-    assert stream.learner.embed_batch_size is None
+    assert_goes_past_its_plan(tiny, "dualprompt")
+
+
+def test_by_default_each_task_has_a_slot_and_each_image_its_own_choice(run):
+    learner = run.stream.learner
+    assert (len(learner.experts.keys), learner.embed_batch_size, learner.caveats()) == (2, None, [])
 
 
 def test_faults_asked_for_by_name_mark_the_results(tiny, cli, tmp_path):

@@ -13,17 +13,18 @@ from hcsoinn.models.factory import make_settings
 from hcsoinn.models.fusion import FusionHead
 from hcsoinn.utils.errors import UserError
 from tests.helpers import Stream
-from tests.watching import watch_task
+from tests.watching import assert_restores, watch_task
 
 
 @torch.no_grad()
-def test_kac_matches_a_plain_loop():
+def test_kac_matches_a_plain_loop(monkeypatch):
+    monkeypatch.setattr("hcsoinn.convs.kac.CHUNK", 2)
     torch.manual_seed(0)
-    kac, features = KAC(width=4, grid_min=-1.0, grid_max=3.0, num_grids=3), torch.randn(2, 4)
+    kac, features = KAC(width=4, grid_min=-1.0, grid_max=3.0, num_grids=3), torch.randn(3, 4)
     kac.grow(2)
     for parameter in kac.parameters():
         parameter.normal_()
-    expected = torch.zeros(2, 2)
+    expected = torch.zeros(3, 2)
     for n, f in enumerate(features):
         z = (f - f.mean()) / (f.var(correction=0) + 1e-5).sqrt() * kac.norm.weight + kac.norm.bias
         for c, i, (j, centre) in product(range(2), range(4), enumerate([-1, 1, 3])):
@@ -43,6 +44,10 @@ def test_kac_trains_in_place_of_the_linear_layer(tiny, name, grids, std):
     assert torch.equal(second.end["fc.weight"][:3], first.end["fc.weight"])
     scores = stream.pipeline.scores(stream.embed(range(9, 15)))["KAC"]
     assert scores[:, 3:].argmax(1).tolist() == [0, 0, 0, 1, 1, 1]
+
+
+def test_a_restored_learner_with_kac_goes_on_identically(tiny):
+    assert_restores(tiny, "dualprompt", use_kac=True)
 
 
 @pytest.mark.parametrize("config", [{"num_grids": 1}, {"grid_min": 2.0}, {"grids": 8}])
