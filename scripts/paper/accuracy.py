@@ -8,6 +8,7 @@ from .runs import Run
 from .study import HeadTable
 
 TOPOLOGIES = ("HC-SOINN", "HC-SOINN+STAR", "HC-SOINN-W", "HC-SOINN-W+STAR")
+LINEAR = ("dualprompt", "coda_prompt", "sema")  # the methods that train a linear layer, which KAC can replace
 
 
 class Table1(HeadTable):
@@ -41,6 +42,6 @@ class Table6(HeadTable):
 
 def with_kac(run: Run) -> list[Run]:
     """KAC changes how a method trains, so it is the one head with a run of its own."""
-    if run.method not in ("dualprompt", "coda_prompt", "sema"):  # the others train no linear layer
+    if run.method not in LINEAR:
         return [run]
-    return [run, Run(run.dataset, run.method, ("KAC",), {"use_kac": True})]
+    return [run, Run(run.dataset, run.method, ("KAC",), {**run.keys, "use_kac": True})]

@@ -7,6 +7,7 @@ import traceback
 from pathlib import Path
 
 from hcsoinn.main import Parser, choose_machine
+from hcsoinn.models.watcher import Watcher
 from hcsoinn.trainer import Experiment
 from hcsoinn.utils.config.files import read_overrides
 from hcsoinn.utils.errors import UserError
@@ -14,18 +15,25 @@ from hcsoinn.utils.machine import Machine
 from hcsoinn.utils.report import results
 from hcsoinn.utils.report.plots import save_figure
 
-from . import accuracy
+from . import ablation, accuracy, drift, sweeps, timing, tsne
 from .runs import DATASETS, METHODS, Recipe, Run
 from .study import Study
 
-STUDIES = {study.name: study for study in (accuracy.Table1(), accuracy.Table2(), accuracy.Table6())}
+STUDIES = {
+    study.name: study
+    for study in (
+        *(accuracy.Table1(), accuracy.Table2(), timing.Table3(), timing.Table4(), ablation.Table5()),
+        *(accuracy.Table6(), ablation.Table8(), drift.Figure1(), tsne.Figure3(), sweeps.Figure4(), sweeps.Figure5()),
+    )
+}
 
 
 def parse(argv: list[str]) -> argparse.Namespace:
     study = STUDIES.get(argv[0]) if argv else None
     parser = Parser(prog="scripts/reproduce.sh", description=study.title if study else __doc__)
     parser.add_argument("study", choices=STUDIES)
-    parser.add_argument("--method", nargs="+", action="extend", choices=METHODS, help="in place of the paper's")
+    methods = study.suited if study else METHODS
+    parser.add_argument("--method", nargs="+", action="extend", choices=methods, help="in place of the paper's")
     parser.add_argument("--dataset", nargs="+", action="extend", choices=DATASETS, help="in place of the paper's")
     parser.add_argument("--quick", action="store_true", help="scale every run down, as main.py --quick does")
     parser.add_argument("--as-published", action="store_true", help="use the configs in exps/paper where there is one")
@@ -53,7 +61,7 @@ def reproduce(args: argparse.Namespace) -> int:
     for number, run in enumerate(runs, start=1):
         print(f"\n=== Run {number} of {len(runs)}: {run.title}", flush=True)
         try:
-            execute(run, machine, args.data_root, args.output)
+            execute(run, study.watcher, machine, args.data_root, args.output)
         except (UserError, OSError) as error:
             print(f"error: {run.title}:", *str(error).splitlines(), file=sys.stderr)
         except Exception:  # such as a GPU out of memory, which need not cost the other runs their night
@@ -64,8 +72,10 @@ def reproduce(args: argparse.Namespace) -> int:
     return 0 if all(run.seeds for run in runs) else 1
 
 
-def execute(run: Run, machine: Machine, data_root: Path, output: Path) -> None:
-    experiment = Experiment(run.settings, machine, data_root)
+def execute(run: Run, watcher: type[Watcher] | None, machine: Machine, data_root: Path, output: Path) -> None:
+    """A watched run has other heads and results than its config's, so it has a folder apart."""
+    experiment = Experiment(run.settings, machine, data_root, watcher)
+    output = output / "paper" / watcher.__name__.lower() if watcher else output
     place = results.default_output(experiment.config, experiment.digests).relative_to("logs")
     run.seeds = experiment.run(output / place)
 

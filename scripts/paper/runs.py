@@ -39,6 +39,9 @@ METHODS = {
     "cllora": Method("CL-LoRA", "cllora_hcsoinn"),
 }
 
+STAR = {"use_feature_alignment": True}  # keys for a study that needs STAR, whether or not the features drift
+PAPER_HEADS = {"use_whitening": False}
+
 # A user's change to any other key makes it another experiment than the paper's.
 HARMLESS = {"seed", "precision", "device", "backbone_weights", "prefix", "print_forget", *HeadSettings.model_fields}
 
@@ -87,6 +90,15 @@ class Run:
     @property
     def title(self) -> str:
         return f"{self.method_label}{' with KAC' * bool(self.keys.get('use_kac'))} on {self.data_label}"
+
+    @property
+    def scale(self) -> str:
+        """The end of a picture's title, as a picture travels without its notes."""
+        return " (scaled down)" * self.seeds[0].scaled_down
+
+    @property
+    def caption(self) -> str:
+        return self.title + self.scale
 
     @property
     def comparable(self) -> bool:

@@ -5,10 +5,12 @@ from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, ClassVar
+from statistics import mean
+from typing import Any
 
 from matplotlib.figure import Figure
 
+from hcsoinn.models.watcher import Watcher
 from hcsoinn.utils.report.tables import Number, Table
 
 from .runs import DATASETS, METHODS, Run
@@ -19,8 +21,10 @@ PUBLISHED = tomllib.loads(Path(__file__).with_name("published.toml").read_text(e
 class Study(ABC):
     """Its name is its class's, in lower case, and the first line of its docstring is its title."""
 
-    datasets: ClassVar[Sequence[str]] = tuple(DATASETS)  # the paper's choice, unless the user makes another
-    methods: ClassVar[Sequence[str]] = tuple(METHODS)
+    datasets: Sequence[str] = tuple(DATASETS)  # the paper's choice, unless the user makes another
+    methods: Sequence[str] = tuple(METHODS)
+    suited: Sequence[str] = tuple(METHODS)  # the methods that the user may choose
+    watcher: type[Watcher] | None = None  # without one, its runs are those of main.py
 
     @property
     def name(self) -> str:
@@ -45,8 +49,8 @@ class Study(ABC):
 class HeadTable(Study):
     """A row for each head of each run. Where it is fair, a figure is followed by the paper's and the difference."""
 
-    columns: ClassVar[Sequence[str]] = ("Average", "Last")  # the paper's figures are for the first ones
-    style: ClassVar[str] = ".2f"
+    columns: Sequence[str] = ("Average", "Last")  # the paper's figures are for the first ones
+    style: str = ".2f"
 
     def measure(self, results: Any, head: str) -> Sequence[float | None]:
         """The figure of each column, from one seed's results."""
@@ -83,6 +87,16 @@ class HeadTable(Study):
     def _against(self, ours: float | None, paper: float | None) -> list[Number]:
         difference = None if ours is None or paper is None else ours - paper
         return [Number(paper, style=self.style), Number(difference, style=f"+z{self.style}")]
+
+
+class NodeTable(HeadTable):
+    """Accuracy beside the nodes a class that it took."""
+
+    columns = ("Average", "Last", "Nodes")
+
+    def measure(self, results: Any, head: str) -> Sequence[float | None]:
+        nodes = results.heads[head].get("nodes")
+        return *super().measure(results, head), mean(nodes) if nodes else None
 
 
 def notes(runs: Sequence[Run]) -> list[str]:

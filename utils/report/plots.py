@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from itertools import accumulate, cycle
 from pathlib import Path
 from textwrap import fill
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 from matplotlib.axes import Axes
@@ -18,12 +18,14 @@ Runs = Sequence[Mapping[str, Any]]
 MARKERS = "osD^vPX*"
 
 
-def panels(count: int, across: int, size: tuple[float, float], **sharing: bool) -> tuple[Figure, list[Axes]]:
+def panels(
+    count: int, across: int, size: tuple[float, float], sharey: Literal["none", "row"] = "none"
+) -> tuple[Figure, list[Axes]]:
     """A figure of `count` panels, at most `across` in a row, each of this size in inches."""
     down = math.ceil(count / across)
     across = math.ceil(count / down)
     figure = Figure(figsize=(size[0] * across, size[1] * down), layout="constrained")
-    grid = list(figure.subplots(down, across, squeeze=False, **sharing).flat)  # type: ignore[call-overload]
+    grid = list(figure.subplots(down, across, squeeze=False, sharey=sharey).flat)
     for unused in grid[count:]:
         unused.remove()
     return figure, grid[:count]

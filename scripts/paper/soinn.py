@@ -1,0 +1,103 @@
+"""SOINN with no clustering before it (Shen and Hasegawa, 2006), in the form that gave the paper's Table 5."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from hcsoinn.models.base import Learner
+from hcsoinn.models.heads import Head
+from hcsoinn.models.task import Task
+from hcsoinn.utils.topology.refinement import NEIGHBOUR_RATE
+from hcsoinn.utils.topology.scoring import Prototypes, dual_views, stack_prototypes
+from hcsoinn.utils.topology.sphere import slerp_weights, unit
+
+THRESHOLD_SCALE = 0.75
+AGE_MAX = 50
+PRUNE_EVERY = 50  # samples
+VOTERS = 3
+
+
+def grow_nodes(samples: np.ndarray, first: np.ndarray) -> np.ndarray:
+    """The nodes [k, width] that one pass over a class's unit samples leaves, from the two nodes `first`."""
+    nodes = first.copy()
+    ages: list[dict[int, int]] = [{} for _ in nodes]  # each end of an edge counts its own age
+    for seen, sample in enumerate(samples, start=1):
+        cosines = nodes @ sample
+        winner, runner_up = nearest = np.argsort(-cosines, kind="stable")[:2].tolist()
+        if any(1 - cosines[node] > _threshold(nodes, node, ages[node]) for node in nearest):
+            ages[winner][len(nodes)] = ages[runner_up][len(nodes)] = 0
+            nodes, ages = np.vstack([nodes, sample]), [*ages, {winner: 0, runner_up: 0}]
+            continue
+        ages[winner].setdefault(runner_up, 0)
+        ages[runner_up].setdefault(winner, 0)
+        for other in list(ages[winner]):
+            ages[winner][other] += 1
+            if ages[winner][other] > AGE_MAX:
+                del ages[winner][other], ages[other][winner]
+        for node in (winner, *ages[winner]):
+            keep, take = slerp_weights(cosines[node], (1 if node == winner else NEIGHBOUR_RATE) / seen)
+            nodes[node] = keep * nodes[node] + take * sample
+        if seen % PRUNE_EVERY == 0:
+            nodes, ages = _prune(nodes, ages)
+    return _prune(nodes, ages)[0]
+
+
+def _threshold(nodes: np.ndarray, node: int, neighbours: dict[int, int]) -> float:
+    """A sample further than this from the node becomes a node itself."""
+    distances = 1 - nodes @ nodes[node]
+    return THRESHOLD_SCALE * (distances[list(neighbours)].max() if neighbours else np.delete(distances, node).min())
+
+
+def _prune(nodes: np.ndarray, ages: list[dict[int, int]]) -> tuple[np.ndarray, list[dict[int, int]]]:
+    """Delete the nodes with at most one edge. The search for a winner and a runner-up needs two to stay."""
+    hubs = [node for node, links in enumerate(ages) if len(links) > 1]
+    kept = [*hubs, *(node for node in (0, 1) if node not in hubs)][: max(2, len(hubs))]
+    return nodes[kept], [
+        {kept.index(other): age for other, age in ages[node].items() if other in kept} for node in kept
+    ]
+
+
+class SoinnHead(Head):
+    """SOINN's nodes under Eq. 7, so that only the way in which they were built differs from HC-SOINN."""
+
+    prototypes: Prototypes
+
+    def __init__(self, learner: Learner) -> None:
+        super().__init__(learner)
+        self.means: list[np.ndarray] = []
+        self.nodes: list[np.ndarray] = []
+
+    def add(self, task: Task) -> None:
+        features = task.features(self.learner.segments).flatten(1)
+        for label in task.classes:
+            own = features[task.labels == label].double().numpy(force=True)
+            first = np.random.default_rng(label).permutation(len(own))[:2]
+            self.means.append(own.mean(axis=0))
+            self.nodes.append(grow_nodes(unit(own), unit(own[first])) if len(own) > 1 else unit(own))
+        self.prototypes = stack_prototypes(np.stack(self.means), self.nodes, features.device, torch.float32)
+
+    def scores(self, features: Tensor) -> Tensor:
+        views, alpha = dual_views(features.flatten(1), self.prototypes), self.learner.settings.hcsoinn_alpha
+        return torch.cat([torch.lerp(to_node, to_mean, alpha) for to_mean, to_node in views])
+
+    def facts(self) -> dict[str, Any]:
+        return super().facts() | {"nodes": [len(own) for own in self.nodes]}
+
+
+class VotingHead(SoinnHead):
+    """The paper's Pure SOINN: the three nearest nodes vote, each with one over its distance. No class mean."""
+
+    def scores(self, features: Tensor) -> Tensor:
+        return vote(features.flatten(1), self.prototypes)
+
+
+def vote(queries: Tensor, prototypes: Prototypes) -> Tensor:
+    """[n, classes]. Classes with no vote come after the others, in the order of their nearest nodes."""
+    nodes = prototypes.vectors[-len(prototypes.owners) :]
+    cosines, voters = (torch.nn.functional.normalize(queries, dim=1) @ nodes.T).topk(min(VOTERS, len(nodes)))
+    nearest = torch.cat([to_node for _, to_node in dual_views(queries, prototypes)])
+    weights = 1 / ((1 - cosines).clamp(min=0) + 1e-8)
+    votes = torch.zeros_like(nearest).scatter_add(1, prototypes.owners[voters], weights)
+    return torch.where(votes > 0, votes, nearest - 1)

@@ -1,0 +1,116 @@
+"""Tables 3 and 4: what each head costs in the last task, in training and in inference."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from hcsoinn.models.embedding import BATCH_SIZE, Embedder
+from hcsoinn.models.heads import Head
+from hcsoinn.models.lineup import make_heads
+from hcsoinn.models.pipeline import Pipeline
+from hcsoinn.models.task import Batch, Task
+from hcsoinn.models.watcher import Watcher
+from hcsoinn.utils.data.loader import Loader
+from hcsoinn.utils.machine import Stopwatch
+from hcsoinn.utils.report.tables import Table
+
+from .accuracy import LINEAR, TOPOLOGIES, with_kac
+from .runs import STAR, Run
+from .study import HeadTable
+
+PASSES = 3  # over the test images
+
+
+class Alone(Head):
+    """A head that shares no features with the others, and so takes the time that it would in a run of its own."""
+
+    def __init__(self, head: Head) -> None:
+        super().__init__(head.learner)
+        self.head = head
+        self.images: Embedder | None = None
+
+    def prepare(self, task: Task) -> None:
+        self.images = self.images or Embedder(self.learner, task.loader)
+        self.images.keep(self.head.stored_images())
+        self.task = replace(task, embed=self.images)
+        self.head.prepare(self.task)
+
+    def follow(self, task: Task) -> None:
+        self.head.follow(self.task)
+
+    def add(self, task: Task) -> None:
+        self.head.add(self.task)
+
+    def scores(self, features: Tensor) -> Tensor:
+        return self.head.scores(features)
+
+    def facts(self) -> dict[str, Any]:
+        return self.head.facts()
+
+
+class Timing(Watcher):
+    """Finds the last task's seconds by phase. The tasks before it are the warm-up."""
+
+    def __init__(self, pipeline: Pipeline) -> None:
+        super().__init__(pipeline)
+        pipeline.heads = {name: Alone(make_heads(self.learner)[name]) for name in pipeline.heads}  # nor any nodes
+        self.before: dict[str, float] = {}
+
+    def after_task(self, train: Loader, test: Embedder) -> None:
+        so_far = dict(self.pipeline.clock.seconds)
+        if len(self.learner.tasks) == self.learner.n_tasks:
+            self.findings["training"] = {phase: so_far[phase] - self.before.get(phase, 0) for phase in so_far}
+            self.findings["inference"] = self._inference(test.loader)
+        self.before = so_far
+
+    @torch.no_grad()
+    def _inference(self, test: Loader) -> dict[str, float]:
+        """With nothing cached, and without the time to decode images."""
+        learner, clock = self.learner, Stopwatch(self.pipeline.device)
+        size, ids = learner.embed_batch_size or BATCH_SIZE[clock.device.type], np.arange(len(test.split))
+        for images, labels in test(np.split(ids, range(size, len(ids), size)) * PASSES):
+            with clock("backbone"):
+                features = learner.embed(Batch(images, labels, learner.backbone), learner.segments)
+            for name, head in self.pipeline.heads.items():
+                with clock(name):
+                    head.scores(features).topk(min(5, learner.tasks[-1].stop)).indices.cpu()
+        return {phase: seconds / PASSES for phase, seconds in clock.seconds.items()}
+
+
+class TimingTable(HeadTable):
+    datasets, methods, suited = ("cifar",), ("coda_prompt",), LINEAR
+    watcher = Timing
+
+    def runs(self, dataset: str, method: str) -> list[Run]:
+        return with_kac(Run(dataset, method, ("FC", "NCM", *TOPOLOGIES), STAR))
+
+    def table(self, runs: Sequence[Run]) -> Table:
+        table = super().table(runs)
+        ours = dict.fromkeys(results.environment.hardware for run in runs for results in run.seeds)
+        hardware = f"Seconds in the last task, on {', '.join(ours) or 'no machine'}. The paper's are on an RTX 4090"
+        return replace(table, notes=[*table.notes, hardware])
+
+
+class Table3(TimingTable):
+    """Table 3: seconds of training and of inference, with each head."""
+
+    columns = ("Training", "Inference", "Gradient steps", "Building the head", "Building, % of steps")
+
+    def measure(self, results: Any, head: str) -> Sequence[float]:
+        training, inference = results.findings.training, results.findings.inference
+        steps, building = training["train"], training[f"build {head}"]
+        return steps + building, inference["backbone"] + inference[head], steps, building, 100 * building / steps
+
+
+class Table4(TimingTable):
+    """Table 4: seconds of inference in the backbone and in the classifier."""
+
+    columns, style = ("Backbone", "Classifier", "Total", "Classifier, % of total"), ".4f"
+
+    def measure(self, results: Any, head: str) -> Sequence[float]:
+        backbone, classifier = results.findings.inference["backbone"], results.findings.inference[head]
+        return backbone, classifier, backbone + classifier, 100 * classifier / (backbone + classifier)
