@@ -11,7 +11,6 @@ from hcsoinn.backbone.vit import ViT
 from hcsoinn.models.settings import Settings
 from hcsoinn.models.task import Batch, Task
 from hcsoinn.utils.data.transforms import Preprocessing
-from hcsoinn.utils.ncm import NCM
 
 
 class Classifier(Protocol):
@@ -46,17 +45,10 @@ class Learner(nn.Module, ABC):
         """Train, and return the segments that now differ from the last task's. The others stay cached."""
 
     def remember(self, task: Task) -> None:
-        """Keep what `scores` needs from `task.features`, such as class means."""
+        """Keep what `scores` needs from `task.features`, such as class means.
 
-    def revisit(self, task: Task) -> bool:
-        """Take more images of an earlier task's classes into `scores`, and say whether that could be done.
-
-        Nothing trains on them, as that would undo later tasks. Running class means can take them all the same.
+        It is also given any later images of an earlier task's classes. Nothing trains on those.
         """
-        means = [module for module in self.children() if isinstance(module, NCM)]
-        for module in means:
-            module.partial_fit(task.features(self.space(task.index)).flatten(1), task.labels)
-        return bool(means)
 
     def stored_images(self) -> set[int]:
         """The ids of the training images that a later `fit` will read again. A saved model holds their pixels."""

@@ -123,6 +123,8 @@ class Model:
             if self.ledger.labels.max() + 1 != len(manifest.classes):
                 raise ValueError("it has learned another number of classes")
             self.pipeline.restore(tasks, saved.parts)
+            if manifest.preprocessing and not self.pipeline.stored_images() <= self.ledger.pixels.keys():
+                raise ValueError("some of its stored images are missing")
         except (KeyError, ValueError, RuntimeError) as error:
             raise store.damaged(saved.folder, f"its parts do not fit {store.MANIFEST}: {first_line(error)}") from None
         self.manifest, self.classes, self.preprocessing = manifest, list(manifest.classes), manifest.preprocessing

@@ -51,16 +51,15 @@ class Pipeline:
         images.keep(self.stored_images())
 
     @torch.no_grad()
-    def revisit(self, ids: np.ndarray, images: Embedder) -> bool:
-        """Give the heads more images of known classes, and say whether the learner's own classifier took them too."""
-        learner, labels, taken = self.learner, images.loader.split.labels[ids], True
+    def revisit(self, ids: np.ndarray, images: Embedder) -> None:
+        """Learn more images of known classes. Nothing trains on them, as that would undo the tasks since."""
+        learner, labels = self.learner, images.loader.split.labels[ids]
         for index, classes in enumerate(learner.tasks):
             if len(own := ids[(classes.start <= labels) & (labels < classes.stop)]):
                 task = Task(index, classes, own, images.loader, images, learner.backbone)
-                taken &= learner.revisit(task)
+                learner.remember(task)
                 for head in self.heads.values():
                     head.add(task)
-        return taken
 
     def stored_images(self) -> set[int]:
         return self.learner.stored_images().union(*(head.stored_images() for head in self.heads.values()))

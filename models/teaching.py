@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from hcsoinn.models import factory
+from hcsoinn.models.base import Learner
 from hcsoinn.models.model import Model, rebuild, saved_settings
 from hcsoinn.models.training import TrainingSettings
 from hcsoinn.utils import store
@@ -112,6 +113,9 @@ class Lesson:
         if classes:
             pipeline.learn(classes, images)
         more = len(model.ledger) + np.flatnonzero(new.labels < classes.start)
-        if not pipeline.revisit(more, images) and self.settings.own_head:
-            log.warning(f"{self.settings.own_head} cannot learn from more images of known classes; other heads do.")
+        pipeline.revisit(more, images)
+        if len(more) and model.head == self.settings.own_head and type(pipeline.learner).remember is Learner.remember:
+            log.warning(
+                f"{model.head} learns only by training, so more images of known classes change only other heads."
+            )
         return images.loader.split

@@ -10,7 +10,7 @@ from safetensors.torch import save_file
 
 from hcsoinn.backbone.checkpoints import TINY
 from hcsoinn.main import main
-from tests.helpers import write_pictures
+from tests.helpers import SMALL, as_options, write_pictures, write_small_weights
 
 
 @pytest.fixture(scope="session")
@@ -41,6 +41,30 @@ def tiny(weights, pictures):
         "seed": [1],
         "device": "cpu",
     }
+
+
+@pytest.fixture(scope="session")
+def small(tmp_path_factory):
+    """The keys of a backbone that loads in an instant."""
+    weights = write_small_weights(tmp_path_factory.mktemp("weights") / "small.safetensors")
+    return {"backbone_type": SMALL, "backbone_weights": str(weights), "image_size": 32, "device": "cpu"}
+
+
+@pytest.fixture
+def learn(cli, small):
+    """Run a `learn` that must succeed, on the small backbone, and give its output."""
+
+    def run(model, images, *options):
+        status, output, error = cli("learn", model, images, *as_options(small), *options)
+        assert (status, error) == (0, "")
+        return output
+
+    return run
+
+
+@pytest.fixture(scope="session")
+def queries(pictures):
+    return sorted(pictures.glob("test/*/*.png"))
 
 
 @pytest.fixture

@@ -1,6 +1,8 @@
 """What several test files share."""
 
 import json
+import shutil
+import zlib
 from functools import cache
 from pathlib import Path
 
@@ -9,6 +11,7 @@ import pytest
 import timm
 import torch
 from PIL import Image
+from safetensors.torch import save_file
 
 from hcsoinn.models import factory
 from hcsoinn.models.embedding import Embedder
@@ -20,6 +23,7 @@ from hcsoinn.utils.data.tasks import split_classes
 from hcsoinn.utils.machine import Machine
 
 ROOT = Path(__file__).resolve().parents[1]
+SMALL = "test_vit.r160_in1k"  # timm's own toy: 64 wide, 6 deep
 needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")
 
 
@@ -34,6 +38,35 @@ def write_pictures(folder, classes, train=6, test=3, size=40):
                 pixels = (colour + rng.normal(0, 25, (size, size, 3))).clip(0, 255).astype(np.uint8)
                 Image.fromarray(pixels).save(folder / split / f"class-{label:03}" / f"{index}.png")
     return folder
+
+
+def write_small_weights(path):
+    """Weights that no release of PyTorch or timm changes, since the saved model in tests/format-1 was made on them."""
+    state = {}
+    for name, tensor in timm.create_model(SMALL, num_classes=0).state_dict().items():
+        values = np.random.RandomState(zlib.crc32(name.encode())).normal(0, 0.05, tensor.shape)
+        state[name] = torch.from_numpy(values + (tensor.ndim == 1 and name.endswith("weight"))).float()
+    save_file(state, path)
+    return path
+
+
+def copy_classes(pictures, target, labels, pattern="*"):
+    """Some of the training images that `write_pictures` made."""
+    for label in labels:
+        (target / f"class-{label:03}").mkdir(parents=True, exist_ok=True)
+        for image in (pictures / "train" / f"class-{label:03}").glob(pattern):
+            shutil.copy(image, target / f"class-{label:03}")
+    return target
+
+
+def contents(folder):
+    """Every file of a folder but its locks."""
+    files = (path for path in folder.rglob("*") if path.is_file() and path.name != ".lock")
+    return {path.relative_to(folder).as_posix(): path.read_bytes() for path in files}
+
+
+def as_options(keys):
+    return [f"--set={key}={json.dumps(value)}" for key, value in keys.items()]
 
 
 def write_config(path, keys):

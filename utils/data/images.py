@@ -11,7 +11,8 @@ from PIL import Image, ImageOps
 from hcsoinn.utils.errors import UserError, first_line
 from hcsoinn.utils.report.log import progress
 
-A, B = TypeVar("A"), TypeVar("B")
+A = TypeVar("A")
+B = TypeVar("B")
 
 UNREADABLE = (OSError, SyntaxError, ValueError, Image.DecompressionBombError)  # what Pillow raises on a bad file
 MAX_ASPECT = 32  # of a longer strip only the middle is read: enlarged to the network's height, it would fill the memory

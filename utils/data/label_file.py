@@ -23,7 +23,9 @@ def read_label_file(path: Path) -> tuple[Classes, Classes | None]:
     for line, row in _rows(path):
         if blank := [column for column in ("path", "label") if not row[column]]:
             raise UserError(f"{path}, line {line}: the {blank[0]} is empty")
-        image = os.path.join(path.parent, row["path"].replace("\\", "/"))
+        if len(row["label"].splitlines()) > 1:
+            raise UserError(f"{path}, line {line}: the label runs over several lines; is a quote left open?")
+        image = str(path.parent / row["path"].replace("\\", "/"))
         label, split = class_name(row["label"]), row.get("split", "train").lower()
         if not os.path.isfile(image):
             raise UserError(f"{path}, line {line}: there is no file {image}; paths are relative to the CSV")

@@ -53,7 +53,8 @@ class Preprocessing:
                 transforms.RandomHorizontalFlip(0.5 if self.mirror else 0.0),
             ]
         elif self.crop_mode == "border":
-            steps = [self.resize, CenterCropOrPad(self.size, fill=[round(255 * value) for value in self.mean])]
+            red, green, blue = (round(255 * value) for value in self.mean)
+            steps = [self.resize, CenterCropOrPad(self.size, fill=(red, green, blue))]
         else:
             steps = [self.resize, transforms.CenterCrop(self.size)]
         return transforms.Compose([*steps, transforms.PILToTensor()])

@@ -10,7 +10,7 @@ from matplotlib.figure import Figure
 
 from hcsoinn.utils.files import replacing
 from hcsoinn.utils.report.log import log
-from hcsoinn.utils.report.tables import figure, markdown
+from hcsoinn.utils.report.tables import figure
 
 FORMATS = (".png", ".svg")
 MAX_CLASSES = 100  # in the picture, whose names must stay legible
@@ -26,7 +26,8 @@ def class_table(truth: np.ndarray, predicted: np.ndarray, names: list[str]) -> s
         total, right = counts.total(), counts.pop(label, 0)
         mistake = "".join(f"{names[other]} ({count})" for other, count in counts.most_common(1))
         rows.append([names[label], str(total), figure(100 * right / total), mistake])
-    return markdown(rows)
+    width = max(len(row[0]) for row in rows)  # plain text: Markdown would escape some of the names
+    return "\n".join(f"{name:{width}}  {n:>6}  {score:>8}  {mistake}".rstrip() for name, n, score, mistake in rows)
 
 
 def plot_confusion(truth: np.ndarray, predicted: np.ndarray, names: list[str], path: Path) -> None:

@@ -1,0 +1,87 @@
+"""Commands in real processes, which can be killed, held or starved of disk at a chosen moment.
+
+They are forked from one server that has imported PyTorch already, so each starts in an instant.
+"""
+
+import multiprocessing
+import os
+import resource
+import signal
+import sys
+from pathlib import Path
+
+import numpy as np
+
+from hcsoinn import load
+from hcsoinn.main import main
+
+context = multiprocessing.get_context("forkserver")
+context.set_forkserver_preload(["pytest", "hcsoinn.trainer", "hcsoinn.models.teaching", "hcsoinn.models.inference"])
+
+
+def start(target, *args):
+    process = context.Process(target=target, args=args, daemon=True)
+    process.start()
+    return process
+
+
+def status_of(process):
+    process.join(300)
+    return process.exitcode
+
+
+def _main(argv):
+    sys.exit(main([str(word) for word in argv]))
+
+
+def _before_changes(folder, act):
+    """Call `act` with the file's name before each file under the folder is written, renamed or removed."""
+
+    def hook(event, args):
+        changes = event in ("os.rename", "os.remove") or (event == "open" and args[2] & (os.O_WRONLY | os.O_RDWR))
+        if changes and str(args[0]).startswith(str(folder)):
+            act(f"{event} {Path(args[0]).name}")
+
+    sys.addaudithook(hook)
+
+
+def killed(argv, folder, count, words=""):
+    """Die by SIGKILL just before the `count`th change in the folder that has these words."""
+    seen = []
+
+    def act(change):
+        seen.extend([change] * (words in change))
+        if len(seen) == count:
+            os.kill(os.getpid(), signal.SIGKILL)
+
+    _before_changes(folder, act)
+    _main(argv)
+
+
+def held(argv, folder, words, arrived, released):
+    """Wait just before the first change that has these words."""
+
+    def act(change):
+        if words in change:
+            arrived.set()
+            released.wait(300)
+
+    _before_changes(folder, act)
+    _main(argv)
+
+
+def starved(argv, max_bytes, errors):
+    """Let no file grow past a size: the system then fails a write half way, as on a full disk."""
+    os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
+    os.dup2(errors.fileno(), 2)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (max_bytes, max_bytes))
+    _main(argv)
+
+
+def scored(model, images, out):
+    """Save every head's scores, working from the folder of `out`."""
+    os.chdir(out.parent)
+    model, scores = load(model, device="cpu"), {}
+    for model.head in model.pipeline.heads:
+        scores[model.head] = model.scores(images)
+    np.savez(out, **scores)
