@@ -54,6 +54,7 @@ class AperLearner(base.Learner):
 
         plan = self.settings.plan(self.settings.tuned_epoch, self.settings.init_lr)
         train(self, task, [*self.tuner.parameters(), *head.parameters()], objective, plan)
+        self.tuner.requires_grad_(False)  # for good; frozen layers also have the faster kernel
         return [TUNED]
 
     def remember(self, task: Task) -> None:

@@ -3,6 +3,8 @@
 A task's nodes span the subspaces that it knew. Adapters are frozen after their task, so STAR stays off.
 """
 
+from typing import cast
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -27,4 +29,4 @@ class Learner(ease.Learner):
         vectors = torch.cat([features.new_tensor(classifier.means_), features.new_tensor(nodes)])
         to_mean, *to_nodes = self.match(features, vectors, labels, space).split([len(counts), *counts], dim=1)
         to_nearest = torch.stack([own.amax(1) for own in to_nodes], dim=1)
-        return torch.lerp(to_nearest, to_mean, classifier.alpha)
+        return torch.lerp(to_nearest, to_mean, cast(float, classifier.alpha))  # the plugin always sets it

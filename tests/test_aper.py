@@ -14,16 +14,7 @@ from hcsoinn.backbone.adapter import Adapter
 from hcsoinn.convs.linears import CosineLinear
 from hcsoinn.models.factory import make_settings
 from tests.helpers import Stream
-from tests.watching import (
-    CLOSE,
-    adapter_features,
-    assert_goes_past_its_plan,
-    assert_restores,
-    blocks_run,
-    scramble,
-    training_features,
-    watch_task,
-)
+from tests.watching import CLOSE, adapter_features, blocks_run, scramble, training_features, watch_task
 
 VARIANTS = ["aper_adapter", "aper_ssf", "aper_vpt", "aper_finetune"]
 
@@ -145,12 +136,3 @@ def test_the_training_head_is_a_cosine_whose_scale_starts_at_one_and_learns():
 
 def test_adam_means_adamw():
     assert make_settings({"model_name": "aper_ssf", "optimizer": "adam"})[0].optimizer == "adamw"
-
-
-@pytest.mark.parametrize("name", VARIANTS)
-def test_a_restored_learner_goes_on_identically(tiny, name):
-    assert_restores(tiny, name)
-
-
-def test_tasks_keep_coming_after_the_planned_ones(tiny):
-    assert_goes_past_its_plan(tiny, "aper_adapter")

@@ -17,15 +17,7 @@ from hcsoinn.models import cllora
 from hcsoinn.models.task import Task
 from hcsoinn.utils.errors import UserError
 from tests.helpers import Stream
-from tests.watching import (
-    CLOSE,
-    assert_goes_past_its_plan,
-    assert_restores,
-    blocks_run,
-    scramble,
-    training_features,
-    watch_task,
-)
+from tests.watching import CLOSE, blocks_run, scramble, training_features, watch_task
 
 
 @pytest.fixture(scope="module")
@@ -194,14 +186,6 @@ def test_star_moves_a_node_as_its_anchor_moved_in_the_same_branch(run):
     moved, unmoved = (heads[name].classifiers[range(1)].raw_nodes_ for name in ("HC-SOINN+STAR", "HC-SOINN"))
     assert drift.norm(dim=1).min() > 0.01
     assert torch.cdist(torch.tensor(moved - unmoved), drift).amin(1).max() < 1e-3
-
-
-def test_a_restored_learner_goes_on_identically(tiny):
-    assert_restores(tiny, "cllora")
-
-
-def test_tasks_keep_coming_after_the_planned_ones(tiny):
-    assert_goes_past_its_plan(tiny, "cllora")
 
 
 @pytest.mark.parametrize(

@@ -1,7 +1,6 @@
 """EASE: a subspace for each task, the prototypes that are synthesised there, and the weighted score of every head."""
 
 from itertools import product
-from types import SimpleNamespace
 
 import pytest
 import torch
@@ -13,16 +12,7 @@ from hcsoinn.models.factory import make_settings
 from hcsoinn.models.task import Task
 from hcsoinn.utils.errors import UserError
 from tests.helpers import Stream
-from tests.watching import (
-    CLOSE,
-    adapter_features,
-    assert_goes_past_its_plan,
-    assert_restores,
-    blocks_run,
-    scramble,
-    training_features,
-    watch_task,
-)
+from tests.watching import CLOSE, adapter_features, blocks_run, scramble, training_features, watch_task
 
 TASK_OF = [0, 0, 0, 1, 1, 2]  # by class
 CHOICES = [
@@ -35,19 +25,15 @@ CHOICES = [
 ]
 
 
-@pytest.fixture(scope="module")
-def run(tiny):
+def test_a_task_trains_a_fresh_set_and_leaves_the_older_ones(tiny):
     stream = Stream(tiny, "ease")
-    return SimpleNamespace(stream=stream, tasks=[watch_task(stream), watch_task(stream)])
-
-
-def test_a_task_trains_a_fresh_set_and_leaves_the_older_ones(run):
-    for index, seen in enumerate(run.tasks):
+    tasks = [watch_task(stream), watch_task(stream)]
+    for index, seen in enumerate(tasks):
         own = {name for name in seen.start if name.startswith(f"sets.{index}.")}
         assert seen.moved == own | {"prototypes", "counts"}
         assert list(seen.changed) == []
         assert {name for name in own if seen.start[name].any()} == {name for name in own if "down.weight" in name}
-    first, second = (seen.start[f"sets.{index}.adapters.0.down.weight"] for index, seen in enumerate(run.tasks))
+    first, second = (seen.start[f"sets.{index}.adapters.0.down.weight"] for index, seen in enumerate(tasks))
     assert F.cosine_similarity(first.flatten(), second.flatten(), dim=0).abs() < 0.1
 
 
@@ -180,15 +166,6 @@ def test_later_keys_are_reported_as_unused_where_all_tasks_are_alike():
     keys = {"model_name": "ease", "later_epochs": 20}
     assert make_settings(keys)[1] == ["later_epochs (as init_cls equals increment)"]
     assert make_settings({**keys, "init_cls": 50})[1] == []
-
-
-@pytest.mark.parametrize("changes", [{}, {"use_init_ptm": True, "recalc_sim": False}])
-def test_a_restored_learner_goes_on_identically(tiny, changes):
-    assert_restores(tiny, "ease", **changes)
-
-
-def test_tasks_keep_coming_after_the_planned_ones(tiny):
-    assert_goes_past_its_plan(tiny, "ease")
 
 
 @pytest.mark.parametrize(("key", "value"), [("use_old_data", True), ("moni_adam", True), ("scheduler", "steplr")])

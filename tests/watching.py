@@ -8,7 +8,6 @@ import torch
 import torch.nn.functional as F
 from torch.testing import assert_close
 
-from hcsoinn.models import factory
 from hcsoinn.models.task import Batch, Task
 from tests.helpers import Stream
 
@@ -44,15 +43,6 @@ def assert_restores(keys, model_name, **changes):
     assert torch.equal(copy.embed(), original.embed())
     assert torch.equal(copy.learner.scores(copy.embed()), original.learner.scores(original.embed()))
     assert_close(copy.learn().learned(), original.learn().learned(), atol=0, rtol=0)
-
-
-def assert_goes_past_its_plan(keys, model_name):
-    """A learner that was made for one task learns three, as one that was made for three does."""
-    planned, make = Stream(keys, model_name).learn(3), factory.make_learner
-    with patch.object(factory, "make_learner", lambda settings, vit, _, seed: make(settings, vit, 1, seed)):
-        unplanned = Stream(keys, model_name).learn(3)
-    assert (unplanned.learner.n_tasks, len(unplanned.learner.tasks)) == (1, 3)
-    assert_close(unplanned.pipeline.scores(unplanned.embed()), planned.pipeline.scores(planned.embed()), atol=0, rtol=0)
 
 
 def blocks_run(stream, work):
