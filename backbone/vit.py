@@ -67,7 +67,7 @@ class ViT(Extractor):
         with self.autocast(x):
             for index in indices:
                 hook = hooks.get(index, NO_HOOK) if hooks else NO_HOOK
-                x = _block(self.model.blocks[index], x, hook, 1 if class_only and index == indices[-1] else None)
+                x = run_block(self.model.blocks[index], x, hook, 1 if class_only and index == indices[-1] else None)
         return x
 
     def feature(self, x: Tensor) -> Tensor:
@@ -75,7 +75,7 @@ class ViT(Extractor):
         return self.model.fc_norm(self.model.norm(x[:, 0].float()))
 
 
-def _block(block: Any, x: Tensor, hook: Hook, keep: int | None) -> Tensor:
+def run_block(block: Any, x: Tensor, hook: Hook, keep: int | None) -> Tensor:
     """timm's pre-norm block, for the first `keep` tokens."""
     queries = None if hook.mixes_tokens else keep
     h = x[:, :queries] + block.ls1(_attention(block.attn, block.norm1(x), hook, queries))

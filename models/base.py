@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, ClassVar, Protocol
 
 from torch import Tensor, nn
@@ -61,6 +61,10 @@ class Learner(nn.Module, ABC):
     @abstractmethod
     def scores(self, features: Tensor) -> Tensor:
         """The method's own classifier: [n, all segments, width] → [n, classes so far]."""
+
+    def other_classifiers(self) -> dict[str, Callable[[Tensor], Tensor]]:
+        """Any that the method has beside `scores`, by their names in the results."""
+        return {}
 
     def space(self, task: int) -> range:
         """The segments that describe the classes of a task. The newest task's space ends at the newest segment."""

@@ -54,6 +54,10 @@ class Head(ABC):
         """The ids of the training images that the head will ask to have embedded again."""
         return set()
 
+    def needed_images(self) -> set[int]:
+        """Those, and the ones that its learner rehearses."""
+        return self.stored_images() | self.learner.stored_images()
+
     def state(self) -> State:
         """All that the head has learned, between two tasks."""
         return {}
@@ -63,14 +67,18 @@ class Head(ABC):
 
     def facts(self) -> dict[str, Any]:
         """What the results tell of the head, beside its accuracy."""
-        return {"stored_images": len(self.stored_images()), "bytes": count_bytes(self.state())}
+        return {"stored_images": len(self.needed_images()), "bytes": count_bytes(self.state())}
 
 
 class OwnHead(Head):
-    """The method's own classifier: the one head that trains with the learner."""
+    """A classifier of the method's own, which learns with the learner."""
+
+    def __init__(self, learner: Learner, classifier: Callable[[Tensor], Tensor]) -> None:
+        super().__init__(learner)
+        self.classifier = classifier
 
     def scores(self, features: Tensor) -> Tensor:
-        return self.learner.scores(features)
+        return self.classifier(features)
 
 
 class FeatureHead(Head, Generic[C]):

@@ -13,7 +13,8 @@ def make_heads(learner: Learner) -> dict[str, Head]:
     settings = learner.settings
     heads: dict[str, Head] = {}
     if settings.own_head:
-        heads[settings.own_head] = OwnHead(learner)
+        own = {settings.own_head: learner.scores} | learner.other_classifiers()
+        heads |= {name: OwnHead(learner, classifier) for name, classifier in own.items()}
     if settings.use_ncm:
         heads["NCM"] = FeatureHead(learner, NCM)
     if settings.use_hc_soinn:
