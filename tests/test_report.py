@@ -2,6 +2,7 @@
 
 import csv
 import io
+import re
 import shutil
 
 import numpy as np
@@ -11,6 +12,7 @@ from PIL import Image
 from hcsoinn.utils.report import plots
 from hcsoinn.utils.report.results import read_results, write_results
 from hcsoinn.utils.report.tables import Number, Table
+from tests.helpers import ROOT
 
 
 def write_run(folder, seed, last, scaled_down=False, **keys):
@@ -54,6 +56,13 @@ def test_seeds_are_averaged_and_experiments_kept_apart(cli, tmp_path):
     pictures = sorted((tmp_path / "out").glob("*.png"))
     assert [path.stem for path in pictures] == ["curves", "matrix_1", "matrix_2", "matrix_3"]
     assert all(np.asarray(Image.open(path)).std() > 0 for path in pictures)
+
+
+def test_the_manuals_command(cli, tmp_path):
+    (command,) = re.findall(r"python main.py (report .*)", (ROOT / "docs/reproducing.md").read_text(encoding="utf-8"))
+    write_run(tmp_path / "logs/ease/seed_0", 0, 70)
+    assert cli(*command.split())[0] == 0
+    assert "70.00" in (tmp_path / "report/table.md").read_text(encoding="utf-8")
 
 
 def test_the_plots_show_the_mean_over_seeds(tmp_path):

@@ -1,7 +1,6 @@
 """The command line of every table and figure: run what is missing, skip what is finished, and show the result."""
 
 import argparse
-import gc
 import sys
 import traceback
 from pathlib import Path
@@ -66,7 +65,6 @@ def reproduce(args: argparse.Namespace) -> int:
             print(f"error: {run.title}:", *str(error).splitlines(), file=sys.stderr)
         except Exception:  # such as a GPU out of memory, which need not cost the other runs their night
             traceback.print_exc()
-        gc.collect()  # heads and their learner refer to each other, and hold the device's memory
 
     show(study, runs, folder, f"{study.name}{'-as-published' * args.as_published}{'-quick' * args.quick}")
     return 0 if all(run.seeds for run in runs) else 1

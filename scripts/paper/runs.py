@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from easydict import EasyDict
@@ -81,7 +82,7 @@ class Run:
 
     @property
     def data_label(self) -> str:
-        return self.settings.dataset.rpartition("/")[2] if "dataset" in self.changed else DATASETS[self.dataset].label
+        return Path(self.settings.dataset).name if "dataset" in self.changed else DATASETS[self.dataset].label
 
     @property
     def method_label(self) -> str:
@@ -111,7 +112,7 @@ class Run:
             return ["Did not finish"]
         limits = {limit.partition("=")[0] for limit in self.settings.scaled_down}
         values = self.settings.model_dump(mode="json")
-        changes = [f"{key}={values[key]}" for key in self.changed if key not in {*limits, "backbone_weights"}]
+        changes = [f"{key}={Path(str(values[key])).name}" for key in self.changed if key not in limits]
         notes = [*self.seeds[0].notes, *[f"Changed: {', '.join(changes)}"] * bool(changes), *self._other_data()]
         return notes + ["Not the paper's experiment, so not set against its figures"] * (not self.comparable)
 

@@ -1,16 +1,18 @@
-"""SOINN with no clustering before it (Shen and Hasegawa, 2006), in the form that gave the paper's Table 5."""
+"""SOINN with no clustering before it, in the form that gave the paper's Table 5."""
 
 from typing import Any
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from hcsoinn.models.base import Learner
 from hcsoinn.models.heads import Head
 from hcsoinn.models.task import Task
+from hcsoinn.utils.ncm import NCM, cosines
+from hcsoinn.utils.state import State
 from hcsoinn.utils.topology.refinement import NEIGHBOUR_RATE
-from hcsoinn.utils.topology.scoring import Prototypes, dual_views, stack_prototypes
 from hcsoinn.utils.topology.sphere import slerp_weights, unit
 
 THRESHOLD_SCALE = 0.75
@@ -24,9 +26,9 @@ def grow_nodes(samples: np.ndarray, first: np.ndarray) -> np.ndarray:
     nodes = first.copy()
     ages: list[dict[int, int]] = [{} for _ in nodes]  # each end of an edge counts its own age
     for seen, sample in enumerate(samples, start=1):
-        cosines = nodes @ sample
-        winner, runner_up = nearest = np.argsort(-cosines, kind="stable")[:2].tolist()
-        if any(1 - cosines[node] > _threshold(nodes, node, ages[node]) for node in nearest):
+        closeness = nodes @ sample
+        winner, runner_up = nearest = np.argsort(-closeness, kind="stable")[:2].tolist()
+        if any(1 - closeness[node] > _threshold(nodes, node, ages[node]) for node in nearest):
             ages[winner][len(nodes)] = ages[runner_up][len(nodes)] = 0
             nodes, ages = np.vstack([nodes, sample]), [*ages, {winner: 0, runner_up: 0}]
             continue
@@ -37,7 +39,7 @@ def grow_nodes(samples: np.ndarray, first: np.ndarray) -> np.ndarray:
             if ages[winner][other] > AGE_MAX:
                 del ages[winner][other], ages[other][winner]
         for node in (winner, *ages[winner]):
-            keep, take = slerp_weights(cosines[node], (1 if node == winner else NEIGHBOUR_RATE) / seen)
+            keep, take = slerp_weights(closeness[node], (1 if node == winner else NEIGHBOUR_RATE) / seen)
             nodes[node] = keep * nodes[node] + take * sample
         if seen % PRUNE_EVERY == 0:
             nodes, ages = _prune(nodes, ages)
@@ -62,25 +64,26 @@ def _prune(nodes: np.ndarray, ages: list[dict[int, int]]) -> tuple[np.ndarray, l
 class SoinnHead(Head):
     """SOINN's nodes under Eq. 7, so that only the way in which they were built differs from HC-SOINN."""
 
-    prototypes: Prototypes
-
     def __init__(self, learner: Learner) -> None:
         super().__init__(learner)
-        self.means: list[np.ndarray] = []
-        self.nodes: list[np.ndarray] = []
+        self.means = NCM()
+        self.nodes: list[Tensor] = []  # [k, width] for each class
 
     def add(self, task: Task) -> None:
-        features = task.features(self.learner.segments).flatten(1)
+        features, labels = task.features(self.learner.segments).flatten(1), task.labels
+        self.means.partial_fit(features, labels)
         for label in task.classes:
-            own = features[task.labels == label].double().numpy(force=True)
+            own = unit(features[labels == label].double().numpy(force=True))
             first = np.random.default_rng(label).permutation(len(own))[:2]
-            self.means.append(own.mean(axis=0))
-            self.nodes.append(grow_nodes(unit(own), unit(own[first])) if len(own) > 1 else unit(own))
-        self.prototypes = stack_prototypes(np.stack(self.means), self.nodes, features.device, torch.float32)
+            self.nodes.append(features.new_tensor(grow_nodes(own, own[first]) if len(own) > 1 else own))
 
     def scores(self, features: Tensor) -> Tensor:
-        views, alpha = dual_views(features.flatten(1), self.prototypes), self.learner.settings.hcsoinn_alpha
-        return torch.cat([torch.lerp(to_node, to_mean, alpha) for to_mean, to_node in views])
+        queries = features.flatten(1)
+        to_node = nearest_nodes(queries, self.nodes, 1)[:, :, 0]
+        return torch.lerp(to_node, self.means.class_scores(queries), self.learner.settings.hcsoinn_alpha)
+
+    def state(self) -> State:
+        return {"means": self.means.state(), "nodes": torch.cat(self.nodes)}
 
     def facts(self) -> dict[str, Any]:
         return super().facts() | {"nodes": [len(own) for own in self.nodes]}
@@ -90,14 +93,19 @@ class VotingHead(SoinnHead):
     """The paper's Pure SOINN: the three nearest nodes vote, each with one over its distance. No class mean."""
 
     def scores(self, features: Tensor) -> Tensor:
-        return vote(features.flatten(1), self.prototypes)
+        return vote(features.flatten(1), self.nodes)
 
 
-def vote(queries: Tensor, prototypes: Prototypes) -> Tensor:
+def nearest_nodes(queries: Tensor, nodes: list[Tensor], count: int) -> Tensor:
+    """[n, classes, count]: the highest cosines to each class's nodes, and −∞ where it has too few."""
+    padded = (F.pad(cosines(queries, own), (0, count), value=-torch.inf) for own in nodes)
+    return torch.stack([each.topk(count).values for each in padded], dim=1)
+
+
+def vote(queries: Tensor, nodes: list[Tensor]) -> Tensor:
     """[n, classes]. Classes with no vote come after the others, in the order of their nearest nodes."""
-    nodes = prototypes.vectors[-len(prototypes.owners) :]
-    cosines, voters = (torch.nn.functional.normalize(queries, dim=1) @ nodes.T).topk(min(VOTERS, len(nodes)))
-    nearest = torch.cat([to_node for _, to_node in dual_views(queries, prototypes)])
-    weights = 1 / ((1 - cosines).clamp(min=0) + 1e-8)
-    votes = torch.zeros_like(nearest).scatter_add(1, prototypes.owners[voters], weights)
+    candidates = nearest_nodes(queries, nodes, VOTERS)
+    closeness, voters = candidates.flatten(1).topk(VOTERS)
+    nearest, weights = candidates[:, :, 0], 1 / ((1 - closeness).clamp(min=0) + 1e-8)
+    votes = torch.zeros_like(nearest).scatter_add(1, voters // VOTERS, weights)
     return torch.where(votes > 0, votes, nearest - 1)
