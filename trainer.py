@@ -18,6 +18,7 @@ from hcsoinn.models.settings import Settings
 from hcsoinn.models.watcher import Watcher
 from hcsoinn.utils import store
 from hcsoinn.utils.data.catalogue import PILOT_SETS, load_dataset
+from hcsoinn.utils.data.ledger import stored_bytes
 from hcsoinn.utils.data.tasks import arrange, class_order, split_classes
 from hcsoinn.utils.errors import UserError
 from hcsoinn.utils.files import claimed
@@ -127,7 +128,7 @@ class Experiment:
             latest = ", ".join(f"{name} {figure(history.top1[-1])}" for name, history in histories.items())
             log.info(f"Accuracy on {classes.stop} classes: {latest}")
 
-        limits = self._limits()
+        limits, facts = self._limits(), head_facts(pipeline, train)
         return {
             "config": config,
             "digests": self.digests,
@@ -140,7 +141,7 @@ class Experiment:
             },
             "scaled_down": bool(limits),
             "notes": [f"Scaled down: {', '.join(limits)}"] * bool(limits) + learner.caveats(),
-            "heads": {name: histories[name].summary() | head.facts() for name, head in pipeline.heads.items()},
+            "heads": {name: histories[name].summary() | facts[name] for name in pipeline.heads},
             **({"findings": watcher.findings} if watcher else {}),
         }
 
@@ -149,6 +150,15 @@ class Experiment:
         named, found = PILOT_SETS.get(self.settings.dataset), len(self.data.class_names)
         stand_in = [f"{found} classes in place of {named.classes}"] if named and found != named.classes else []
         return self.settings.scaled_down + stand_in
+
+
+def head_facts(pipeline: Pipeline, images: Embedder) -> dict[str, dict[str, Any]]:
+    """What each head tells of itself, and the bytes of the training images that it needs."""
+    sizes = stored_bytes(images.loader.split, list(pipeline.stored_images()), images.loader.preprocessing)
+    return {
+        name: head.facts() | {"stored_image_bytes": sum(sizes[id_] for id_ in head.needed_images())}
+        for name, head in pipeline.heads.items()
+    }
 
 
 def rank(pipeline: Pipeline, images: Embedder, ids: np.ndarray) -> dict[str, np.ndarray]:

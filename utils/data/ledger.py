@@ -1,6 +1,6 @@
 """What a model knows of its training images: a fingerprint of each, and the pixels of those that it stores."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, Self
 
@@ -47,13 +47,25 @@ class Ledger:
 
 
 def album(images: Split, ids: list[int], preprocessing: Preprocessing) -> State:
-    """Pixels by id. Each image is shrunk as its test view would shrink it, so that view stays the same."""
+    """Pixels by id."""
+    return dict(zip(map(str, ids), _stored_pixels(images, ids, preprocessing), strict=True))
+
+
+def stored_bytes(images: Split, ids: list[int], preprocessing: Preprocessing | None) -> dict[int, int]:
+    """What each image takes in an album. Features are not stored."""
+    if preprocessing is None:
+        return dict.fromkeys(ids, 0)
+    return {id_: pixels.nbytes for id_, pixels in zip(ids, _stored_pixels(images, ids, preprocessing), strict=True)}
+
+
+def _stored_pixels(images: Split, ids: list[int], preprocessing: Preprocessing) -> Iterator[np.ndarray]:
+    """Each image is shrunk as its test view would shrink it, so that view stays the same."""
 
     def pixels(id_: int) -> np.ndarray:
         image = images.open(images.items[id_])
         return np.asarray(min(image, preprocessing.resize(image), key=lambda each: each.width * each.height))
 
-    return dict(zip(map(str, ids), in_threads(pixels, ids), strict=True))
+    return in_threads(pixels, ids)
 
 
 def _open(item: Any) -> Image.Image:
