@@ -1,6 +1,7 @@
 """HC-SOINN, the classifier of section 4.1 and Algorithm 1. The mathematics is in `utils/topology`."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from functools import partial
 from numbers import Integral, Real
 from typing import Any, ClassVar, Self, TypeVar
 
@@ -11,16 +12,21 @@ from sklearn.base import BaseEstimator, ClassifierMixin
 from sklearn.utils._param_validation import Interval, StrOptions
 from sklearn.utils.validation import check_is_fitted, validate_data
 
-from hcsoinn.utils.state import State, as_array
+from hcsoinn.utils.state import State
 from hcsoinn.utils.topology.clustering import LINKAGES
+from hcsoinn.utils.topology.compact import pack_compact, rounded, unpack_compact
 from hcsoinn.utils.topology.inputs import as_features, as_queries, as_shifts, rows_by_label, to_host
 from hcsoinn.utils.topology.manifold import Manifold, grow, pack, shift, unpack
-from hcsoinn.utils.topology.metric import added_scatter, whitening
+from hcsoinn.utils.topology.metric import WIDEST, added_scatter
 from hcsoinn.utils.topology.refinement import REFINEMENTS
-from hcsoinn.utils.topology.scoring import Prototypes, dual_views, stack_prototypes, whiten_prototypes
+from hcsoinn.utils.topology.scoring import dual_views, stack_prototypes
 from hcsoinn.utils.topology.threads import one_blas_thread
 from hcsoinn.utils.topology.transport import carry, carry_scatter, fit_drift
+from hcsoinn.utils.topology.whitened import whiten
 
+PAPER_ALPHA, WHITENED_ALPHA = 0.5, 0.8
+
+Scorer = Callable[[torch.Tensor], Iterator[tuple[torch.Tensor, torch.Tensor]]]  # queries → both views, in chunks
 Matrix = TypeVar("Matrix", np.ndarray, torch.Tensor)  # scores are of the same kind as the features
 
 
@@ -90,7 +96,8 @@ class HCSOINN(ClassifierMixin, BaseEstimator):
 
     classes_: np.ndarray
     manifolds_: dict[Any, Manifold]
-    _prototypes: dict[tuple[torch.device, torch.dtype], Prototypes]  # stacked on first use, dropped on any change
+    scatter_: np.ndarray | None
+    _prototypes: dict[tuple[torch.device, torch.dtype], Scorer]  # made on first use after a change
 
     def __init__(
         self,
@@ -114,7 +121,7 @@ class HCSOINN(ClassifierMixin, BaseEstimator):
 
     def fit(self, X: ArrayLike, y: ArrayLike) -> Self:
         """Forget everything, and learn features X [n, width] with labels y [n]."""
-        return self._learn(X, y, None, afresh=True)
+        return self._learn(X, y, afresh=True)
 
     def partial_fit(self, X: ArrayLike, y: ArrayLike, classes: ArrayLike | None = None) -> Self:
         """Learn new classes, or more samples of known ones. Other classes stay as they are.
@@ -122,17 +129,17 @@ class HCSOINN(ClassifierMixin, BaseEstimator):
         New samples of a known class are merged into its clusters, which are then refined afresh. `classes` is never
         needed; where it is given, a label outside it is refused.
         """
-        return self._learn(X, y, classes, afresh=not hasattr(self, "classes_"))
+        return self._learn(X, y, afresh=not hasattr(self, "classes_"), allowed=classes)
 
-    def partial_fit_after(self, twin: "HCSOINN", X: ArrayLike, y: ArrayLike) -> Self:
+    def partial_fit_after(self, twin: Self, X: ArrayLike, y: ArrayLike) -> Self:
         """`partial_fit`, taking the nodes of new classes from a twin that has just built them from the same samples."""
-        return self._learn(X, y, None, afresh=not hasattr(self, "classes_"), built=twin.manifolds_)
+        return self._learn(X, y, afresh=not hasattr(self, "classes_"), twin=twin)
 
     def transport(
         self, before: ArrayLike, after: ArrayLike, labels: ArrayLike | None = None, ridge: float | None = None
     ) -> Self:
         """Follow a change of the network, given the features [n, width] of the same samples before and after it."""
-        check_is_fitted(self)
+        self._check_fitted()
         start = as_features(before).astype(np.float64)
         moves = as_features(after) - start
         if not moves.any():
@@ -140,7 +147,7 @@ class HCSOINN(ClassifierMixin, BaseEstimator):
         rows = {} if labels is None else dict(zip(*rows_by_label(labels, len(start)), strict=True))
         drift = fit_drift(start, moves, ridge)
         residuals = moves - drift(start)
-        if self.whiten:
+        if self.scatter_ is not None:
             self.scatter_ = carry_scatter(self.scatter_, drift)
         return self._store({c: carry(old, drift, residuals[rows.get(c, [])]) for c, old in self.manifolds_.items()})
 
@@ -177,24 +184,26 @@ class HCSOINN(ClassifierMixin, BaseEstimator):
 
     def manifold(self, label: Any) -> Manifold:
         """The mean, nodes, edges and clusters of one class."""
-        check_is_fitted(self)
+        self._check_fitted()
         if label not in self.manifolds_:
             raise ValueError(f"The classifier has not learned the class {label!r}.")
         return self.manifolds_[label]
 
     def state(self) -> State:
         """All that was learned, as a fixed number of arrays and a list of labels. The settings are not in it."""
-        state = pack(self._in_order()) | {"classes": self.classes_.tolist()}
-        return state | ({"scatter": self.scatter_} if self.whiten else {})
+        manifolds = self._in_order()
+        arrays = pack(manifolds) if self.scatter_ is None else pack_compact(manifolds, self.scatter_)
+        return arrays | {"classes": self.classes_.tolist()}
 
     def restore(self, state: State) -> Self:
         """Forget everything, and take up the `state` of a classifier that had the same settings."""
-        manifolds = dict(zip(state["classes"], unpack(state), strict=True))
+        if self.whiten != ("scatter" in state):
+            raise ValueError(f"The state is that of a classifier with whiten={not self.whiten}.")
+        manifolds, scatter = unpack_compact(state) if self.whiten else (unpack(state), None)
+        by_label = dict(zip(state["classes"], manifolds, strict=True))
         validate_data(self, state["means"], reset=True, skip_check_array=True)
-        if self.whiten:
-            self.scatter_ = as_array(state["scatter"]).copy()
-        self.classes_, self.manifolds_ = np.array(state["classes"]), {}
-        return self._store(manifolds)
+        self.classes_, self.manifolds_, self.scatter_ = np.array(state["classes"]), by_label, scatter
+        return self._store({})
 
     @property
     def means_(self) -> np.ndarray:
@@ -222,77 +231,85 @@ class HCSOINN(ClassifierMixin, BaseEstimator):
         return np.array([len(manifold.sizes) for manifold in self._in_order()])
 
     def _learn(
-        self,
-        X: ArrayLike,
-        y: ArrayLike,
-        allowed: ArrayLike | None,
-        afresh: bool,
-        built: Mapping[Any, Manifold] | None = None,
+        self, X: ArrayLike, y: ArrayLike, afresh: bool, allowed: ArrayLike | None = None, twin: Self | None = None
     ) -> Self:
         self._validate_params()
         features = as_features(X)
         labels, rows = rows_by_label(y, len(features))
         if allowed is not None and (strays := set(labels.tolist()) - set(to_host(allowed))):
             raise ValueError(f"The labels {sorted(strays)} are not in `classes`.")
+        if self.whiten and features.shape[1] > WIDEST:
+            raise ValueError(f"Whitening takes features of width up to {WIDEST}, got {features.shape[1]}.")
         if not afresh:
+            self._check_fitted()
             validate_data(self, X, reset=False, skip_check_array=True)
             if isinstance(labels[0], str) != isinstance(self.classes_[0], str):
                 raise ValueError(f"Labels cannot mix strings and numbers: got {labels[0]!r} and {self.classes_[0]!r}.")
 
-        known = {} if afresh else self.manifolds_
+        known, scatter = ({}, None) if afresh else (self.manifolds_, self.scatter_)
         with one_blas_thread():
             grown = {
-                label: built[label]
-                if built and label in built and label not in known
-                else grow(
-                    known.get(label),
-                    features[own],
-                    k_init=self.k_init,
-                    linkage=self.linkage,
-                    refinement=self.refinement,
-                    passes=self.passes,
-                    age_max=self.age_max,
-                    prune_degree=self.prune_degree,
-                )
+                label: twin.manifold(label)
+                if twin and label not in known
+                else self._grow(known.get(label), features[own])
                 for label, own in zip(labels.tolist(), rows, strict=True)
             }
-
         if self.whiten:
             added = added_scatter(features, rows, [known.get(label) for label in grown])
-            self.scatter_ = added if afresh else self.scatter_ + added
+            scatter = added if scatter is None else scatter + added
+
         if afresh:
             validate_data(self, X, reset=True, skip_check_array=True)  # records the width and any column names
         else:
             unseen = labels[[label not in known for label in grown]]
             labels = np.sort(np.concatenate([self.classes_, unseen]), kind="stable")  # merges two sorted runs
-        self.classes_, self.manifolds_ = labels, known
+        self.classes_, self.manifolds_, self.scatter_ = labels, known, scatter
         return self._store(grown)
 
+    def _grow(self, known: Manifold | None, features: np.ndarray) -> Manifold:
+        return grow(
+            known,
+            features,
+            k_init=self.k_init,
+            linkage=self.linkage,
+            refinement=self.refinement,
+            passes=self.passes,
+            age_max=self.age_max,
+            prune_degree=self.prune_degree,
+        )
+
     def _store(self, manifolds: dict[Any, Manifold]) -> Self:
-        self.manifolds_.update(manifolds)
+        self.manifolds_.update({label: rounded(new) if self.whiten else new for label, new in manifolds.items()})
         self._prototypes = {}
         return self
 
-    def _in_order(self) -> list[Manifold]:
+    def _check_fitted(self) -> None:
         check_is_fitted(self)
+        if self.whiten != (self.scatter_ is not None):
+            raise ValueError("`whiten` was changed after fitting. Call `fit` again.")
+
+    def _in_order(self) -> list[Manifold]:
+        self._check_fitted()
         return [self.manifolds_[label] for label in self.classes_.tolist()]
 
     def _views(self, X: Any) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
-        check_is_fitted(self)
+        self._check_fitted()
         queries = as_queries(X)
         validate_data(self, X, reset=False, skip_check_array=True)
         place = queries.device, torch.promote_types(queries.dtype, torch.float32)
-        if place not in self._prototypes and self.whiten:
-            nodes, means = [manifold.raw_nodes for manifold in self._in_order()], self.means_
-            self._prototypes[place] = whiten_prototypes(means, nodes, whitening(self.scatter_, means), *place)
         if place not in self._prototypes:
-            nodes = [manifold.nodes for manifold in self._in_order()]
-            self._prototypes[place] = stack_prototypes(self.means_, nodes, *place)
-        return dual_views(queries, self._prototypes[place])
+            self._prototypes[place] = self._stack(*place)
+        return self._prototypes[place](queries)
+
+    def _stack(self, device: torch.device, dtype: torch.dtype) -> Scorer:
+        if self.scatter_ is not None:
+            return whiten(self._in_order(), self.scatter_, device, dtype).views
+        nodes = [manifold.nodes for manifold in self._in_order()]
+        return partial(dual_views, prototypes=stack_prototypes(self.means_, nodes, device, dtype))
 
     def _scores(self, X: Any) -> Iterator[torch.Tensor]:
         self._validate_params()  # α may be set after fitting
-        alpha = (0.75 if self.whiten else 0.5) if self.alpha is None else float(self.alpha)
+        alpha = (WHITENED_ALPHA if self.whiten else PAPER_ALPHA) if self.alpha is None else float(self.alpha)
         return (torch.lerp(to_node, to_mean, alpha) for to_mean, to_node in self._views(X))
 
     def __sklearn_is_fitted__(self) -> bool:

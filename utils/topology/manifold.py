@@ -1,5 +1,6 @@
 """What is known of one class, how samples add to it, and how it moves."""
 
+from collections.abc import Collection
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -81,16 +82,19 @@ def shift(manifold: Manifold, shifts: np.ndarray) -> Manifold:
     return replace(manifold, mean=mean, nodes=nodes, raw_nodes=raw_nodes, centres=manifold.centres + shifts[nearest])
 
 
-def pack(manifolds: list[Manifold]) -> State:
+def pack(manifolds: list[Manifold], without: Collection[str] = ()) -> State:
     """All classes in a fixed number of arrays."""
     state = {"means": np.stack([each.mean for each in manifolds])}
     for count, names in ROWS.items():
         state[count] = np.array([len(getattr(each, names[0])) for each in manifolds])
-        state |= {name: np.concatenate([getattr(each, name) for each in manifolds]) for name in names}
+        kept = [name for name in names if name not in without]
+        state |= {name: np.concatenate([getattr(each, name) for each in manifolds]) for name in kept}
     return state
 
 
-def unpack(state: State) -> list[Manifold]:
-    parts = {name: split(state[name], state[count]) for count, names in ROWS.items() for name in names}
+def unpack(state: State, **parts: list[np.ndarray]) -> list[Manifold]:
+    """The classes of a state. `parts` gives each class's arrays that were packed without."""
+    counts = {name: state[count] for count, names in ROWS.items() for name in names if name not in parts}
+    parts |= {name: split(state[name], rows) for name, rows in counts.items()}
     means = as_array(state["means"]).copy()
     return [Manifold(mean, **{name: rows[i] for name, rows in parts.items()}) for i, mean in enumerate(means)]

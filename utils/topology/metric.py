@@ -1,45 +1,44 @@
 """The metric of HC-SOINN-W: the scatter of all samples about their class means, and the map that whitens it."""
 
-from typing import NamedTuple
-
 import numpy as np
 import torch
 
 from hcsoinn.utils.topology.manifold import Manifold
 
-WIDEST = 8192  # features: the scatter is [width, width]
+WIDEST = 8192  # features, since the scatter is [width, width]
 BLOCK = 4096  # samples held in float64 at a time
-SHRINKAGE = 0.1  # γ, in units of the mean variance
-
-
-class Whitening(NamedTuple):
-    """x → (x − centre) @ matrix"""
-
-    centre: torch.Tensor  # [width]
-    matrix: torch.Tensor  # [width, width]
+LEAST_SHRINKAGE = 0.03
 
 
 def added_scatter(features: np.ndarray, rows: list[np.ndarray], known: list[Manifold | None]) -> np.ndarray:
     """What samples add to the pooled scatter, given the rows of each class and what was known of it (Chan's update)."""
     means = np.stack([features[own].mean(axis=0, dtype=np.float64) for own in rows])
+    gaps = [
+        (mean - old.mean) * np.sqrt(old.n_samples * len(own) / (old.n_samples + len(own)))
+        for mean, own, old in zip(means, rows, known, strict=True)
+        if old is not None
+    ]
+    scatter = gram(np.reshape(gaps, (-1, features.shape[1])))
     order, owners = np.concatenate(rows), np.repeat(np.arange(len(rows)), [len(own) for own in rows])
-    scatter = np.zeros((features.shape[1],) * 2)
     for start in range(0, len(order), BLOCK):
-        deviations = features[order[start : start + BLOCK]] - means[owners[start : start + BLOCK]]
-        scatter += deviations.T @ deviations
-    gaps = np.array(
-        [
-            (mean - old.mean) * np.sqrt(old.n_samples * len(own) / (old.n_samples + len(own)))
-            for mean, own, old in zip(means, rows, known, strict=True)
-            if old is not None
-        ]
-    )
-    return scatter + gaps.T @ gaps
+        scatter += gram(features[order[start : start + BLOCK]] - means[owners[start : start + BLOCK]])
+    return scatter
 
 
-def whitening(scatter: np.ndarray, means: np.ndarray) -> Whitening:
-    """Centre on the mean of the class means, and whiten the shrunk scatter. A scatter of zero gives the identity."""
+def gram(rows: np.ndarray) -> np.ndarray:
+    """Exactly symmetric: NumPy computes one triangle."""
+    return rows.T @ rows
+
+
+def whitening(scatter: np.ndarray, freedom: int) -> torch.Tensor:
+    """The matrix [width, width] that makes the shrunk covariance the identity. `freedom` is samples less classes.
+
+    The fewer samples a dimension, the more the covariance shrinks toward a sphere. A scatter of zero is a sphere.
+    """
     identity = torch.eye(len(scatter), dtype=torch.float64)
-    covariance = torch.tensor(scatter / (scatter.diagonal().mean() or 1)) + SHRINKAGE * identity
-    matrix = torch.linalg.solve_triangular(torch.linalg.cholesky(covariance), identity, upper=False).T
-    return Whitening(torch.from_numpy(means.mean(axis=0)), matrix)
+    if not freedom or not scatter.any():
+        return identity
+    covariance = torch.tensor(scatter) / freedom
+    shrinkage = LEAST_SHRINKAGE + len(scatter) / freedom  # γ
+    factor = torch.linalg.cholesky(covariance + shrinkage * covariance.diagonal().mean() * identity)
+    return torch.linalg.solve_triangular(factor, identity, upper=False).T

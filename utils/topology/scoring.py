@@ -5,10 +5,8 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 
 from hcsoinn.utils.topology.inputs import check_lengths
-from hcsoinn.utils.topology.metric import Whitening
 from hcsoinn.utils.topology.sphere import unit
 
 CHUNK = 2**24  # cosines held at a time
@@ -19,7 +17,6 @@ class Prototypes(NamedTuple):
 
     vectors: torch.Tensor  # [classes + all nodes, width] unit: the means, then the nodes
     owners: torch.Tensor  # [all nodes] the class of each node
-    whitening: Whitening | None = None
 
 
 def stack_prototypes(
@@ -31,19 +28,9 @@ def stack_prototypes(
     return Prototypes(torch.from_numpy(vectors).to(device, dtype), torch.from_numpy(owners).to(device))
 
 
-def whiten_prototypes(
-    means: np.ndarray, raw_nodes: Sequence[np.ndarray], whitening: Whitening, device: torch.device, dtype: torch.dtype
-) -> Prototypes:
-    centre, matrix = (part.to(device, dtype) for part in whitening)
-    vectors = torch.from_numpy(np.concatenate([means, *raw_nodes])).to(device, dtype)
-    owners = np.repeat(np.arange(len(raw_nodes)), [len(own) for own in raw_nodes])
-    vectors = F.normalize((vectors - centre) @ matrix, dim=1)
-    return Prototypes(vectors, torch.from_numpy(owners).to(device), Whitening(centre, matrix))
-
-
 def dual_views(queries: torch.Tensor, prototypes: Prototypes) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
     """The global and the local cosine of Eq. 7, each [chunk, classes], for one chunk of queries after another."""
-    vectors, owners, whitening = prototypes
+    vectors, owners = prototypes
     n_classes = len(vectors) - len(owners)
     size = max(1, CHUNK // max(vectors.shape))
     buffer = vectors.new_empty(len(vectors) * min(size, len(queries)))
@@ -51,9 +38,6 @@ def dual_views(queries: torch.Tensor, prototypes: Prototypes) -> Iterator[tuple[
         chunk = queries[start : start + size].to(vectors.dtype)
         length = torch.linalg.vector_norm(chunk, dim=1)
         check_lengths(length.numpy(force=True), start)
-        if whitening:
-            chunk = (chunk - whitening.centre) @ whitening.matrix
-            length = torch.linalg.vector_norm(chunk, dim=1).clamp(min=1e-18)
         # With `out`, the product is also safe from a caller's autocast.
         products = torch.mm(vectors, chunk.T, out=buffer[: len(vectors) * len(chunk)].view(len(vectors), -1))
         to_means, to_nodes = products[:n_classes], products[n_classes:]  # [classes, chunk], [all nodes, chunk]
