@@ -1,6 +1,7 @@
 """The keys that choose the heads and set them."""
 
-from typing import Annotated, ClassVar, Literal, Self
+from collections.abc import Mapping
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
@@ -38,6 +39,12 @@ class HeadSettings(Schema):
     hc_soinn_fc_calib_temp: PositiveFloat = 1.0
     hc_soinn_hc_calib_temp: PositiveFloat = 1.0
 
+    use_knn: bool = False
+    knn_metric: Literal["euclidean", "cosine"] = "euclidean"
+    knn_use_all: bool = True  # every training feature votes; if false, the knn_k nearest
+    knn_k: PositiveInt | None = None
+    knn_upperbound: bool = False  # adds KNN-upperbound, which stores every training image
+
     renamed: ClassVar = {"hcsoinn_max_iter": "hcsoinn_soinn_max_iter"}
     inert: ClassVar = {
         *("hcsoinn_tau_merge", "hcsoinn_tau_reject", "hcsoinn_soinn_lam", "hcsoinn_soinn_threshold_scale"),
@@ -47,8 +54,13 @@ class HeadSettings(Schema):
         "hcsoinn_distance": ("cosine", "other distances"),
         "hcsoinn_coarse_topk": (None, "the batch-wide shortlist of classes"),
         "hcsoinn_profile_inference": (False, "this profiler (results.json times each phase)"),
-        "use_knn": (False, "the k-NN head"),
+        "knn_prune_zero_usage": (False, "this pruning, which chooses features by the test images"),
     }
+
+    @classmethod
+    def parse(cls, keys: Mapping[str, Any]) -> tuple[Self, list[str]]:
+        settings, ignored = super().parse(keys)
+        return settings, ignored + ["knn_k (as knn_use_all is true)"] * bool(settings.knn_k and settings.knn_use_all)
 
     @property
     def own_head(self) -> str | None:
@@ -60,10 +72,12 @@ class HeadSettings(Schema):
         for key in ("use_feature_alignment", "use_hc_soinn_fc_fusion"):
             if getattr(self, key) and not self.use_hc_soinn:
                 raise ValueError(f"{key}: it builds on HC-SOINN, so it needs use_hc_soinn")
+        if self.knn_upperbound and not self.use_knn:
+            raise ValueError("knn_upperbound: it needs use_knn")
         if self.use_hc_soinn and not (self.use_paper_head or self.use_whitening):
             raise ValueError("use_hc_soinn: it needs use_paper_head or use_whitening")
         if self.use_hc_soinn_fc_fusion and not self.use_paper_head:
             raise ValueError("use_hc_soinn_fc_fusion: it fuses the paper's head, so it needs use_paper_head")
-        if not (self.own_head or self.use_ncm or self.use_hc_soinn or self.rivals):
+        if not (self.own_head or self.use_ncm or self.use_hc_soinn or self.use_knn or self.rivals):
             raise ValueError("eval_fc, use_ncm and use_hc_soinn are all false, so nothing would be scored")
         return self

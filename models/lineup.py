@@ -3,6 +3,7 @@
 from hcsoinn.models.base import Learner
 from hcsoinn.models.fusion import FusionHead
 from hcsoinn.models.heads import FeatureHead, Head, OwnHead, RivalHead
+from hcsoinn.models.neighbours import NeighbourHead, UpperBoundHead
 from hcsoinn.models.plugin import AlignedHead, Builder, TopologyHead
 from hcsoinn.models.whitened import WhitenedHead
 from hcsoinn.utils.ncm import NCM
@@ -19,6 +20,10 @@ def make_heads(learner: Learner) -> dict[str, Head]:
         heads["NCM"] = FeatureHead(learner, NCM)
     if settings.use_hc_soinn:
         heads |= _topology_heads(learner)
+    if settings.use_knn:
+        heads["KNN"] = NeighbourHead(learner)
+    if settings.knn_upperbound:
+        heads["KNN-upperbound"] = UpperBoundHead(learner)
     return heads | {name: RivalHead(learner, RIVALS[name]()) for name in settings.rivals}
 
 
