@@ -37,13 +37,17 @@ class HCSOINN(ClassifierMixin, BaseEstimator):
 
         S(x, c) = α cos(x, μ_c) + (1 − α) max_v cos(x, v)        (Eq. 7)
 
+    With `whiten=True` it is HC-SOINN-W: the same means and nodes, compared with x under the pooled within-class
+    covariance, and the local view also credits x for lying along the class's own spread (docs/whitening.md).
+
     Features are [n, width] arrays or tensors. Tensors are scored on their device, in float32 or better.
     A call that raises leaves the classifier as it was.
 
     Parameters
     ----------
-    alpha : float in [0, 1], default=0.5
-        The weight of the class mean in Eq. 7. At 1 this is the nearest-class-mean classifier.
+    alpha : float in [0, 1] or None, default=None
+        The weight of the class mean in Eq. 7. At 1 this is the nearest-class-mean classifier. None is the paper's 0.5,
+        or 0.8 with `whiten`.
     k_init : int or None, default=60
         The most clusters that a class is cut into. None keeps every sample.
     age_max : int, default=20
@@ -57,6 +61,8 @@ class HCSOINN(ClassifierMixin, BaseEstimator):
         signals are the samples and which deletes only isolated nodes; or a node for every cluster.
     linkage : {"average", "complete", "single", "weighted"}, default="average"
         SciPy's linkage method, on cosine distances.
+    whiten : bool, default=False
+        Score under the pooled within-class covariance. If the features drift, `transport` must keep it current.
 
     Attributes
     ----------
@@ -70,6 +76,8 @@ class HCSOINN(ClassifierMixin, BaseEstimator):
         Pairs of rows of `nodes_`.
     n_nodes_, n_clusters_ : [classes]
         The number of nodes, and of clusters before refinement.
+    scatter_ : [width, width] or None
+        With `whiten`, the sum of the outer products of every sample's deviation from its class mean.
     manifolds_ : dict
         Each label's own arrays, so that learning a class copies no other. The arrays above are gathered from these
         on each access.
@@ -138,23 +146,36 @@ class HCSOINN(ClassifierMixin, BaseEstimator):
     def transport(
         self, before: ArrayLike, after: ArrayLike, labels: ArrayLike | None = None, ridge: float | None = None
     ) -> Self:
-        """Follow a change of the network, given the features [n, width] of the same samples before and after it."""
+        """Follow a change of the network, given the features [n, width] of the same samples before and after it.
+
+        An affine map is fitted to the pairs, and carries every mean, node and cluster, and the scatter. The samples
+        may be of any classes, and none is kept. With `labels` [n], those of a known class are also its anchors: what
+        the map leaves unexplained of their moves, moves that class. `ridge` shrinks the map toward a plain shift, in
+        units of the samples' mean variance; by default it is chosen by cross-validation.
+        """
         self._check_fitted()
-        start = as_features(before).astype(np.float64)
-        moves = as_features(after) - start
+        start, end = as_features(before).astype(np.float64), as_features(after)
+        validate_data(self, before, reset=False, skip_check_array=True)
+        if start.shape != end.shape:
+            raise ValueError(f"`before` has shape {list(start.shape)}, but `after` has {list(end.shape)}.")
+        if ridge is not None and not 0 < ridge < np.inf:
+            raise ValueError(f"ridge must be positive and finite, or None, got {ridge!r}.")
+        rows = {} if labels is None else dict(zip(*rows_by_label(labels, len(start)), strict=True))
+        moves = end - start
         if not moves.any():
             return self
-        rows = {} if labels is None else dict(zip(*rows_by_label(labels, len(start)), strict=True))
-        drift = fit_drift(start, moves, ridge)
+        drift = fit_drift(start, moves, list(rows.values()), ridge)
         residuals = moves - drift(start)
+        moved = {label: carry(old, drift, residuals[rows.get(label, [])]) for label, old in self.manifolds_.items()}
         if self.scatter_ is not None:
             self.scatter_ = carry_scatter(self.scatter_, drift)
-        return self._store({c: carry(old, drift, residuals[rows.get(c, [])]) for c, old in self.manifolds_.items()})
+        return self._store(moved)
 
     def move(self, shifts: Mapping[Any, ArrayLike]) -> Self:
         """Follow a drift of the features, given for each label that moves as one shift a node, [its nodes, width].
 
         Raw nodes move by their shifts (Eq. 10), the mean by the mean shift, and each cluster with its nearest node.
+        The scatter does not move: a whitened classifier follows a drift with `transport`.
         """
         moved = {}
         with one_blas_thread():
@@ -178,7 +199,7 @@ class HCSOINN(ClassifierMixin, BaseEstimator):
         return _like(X, torch.cat(list(self._scores(X))))
 
     def views(self, X: Matrix) -> tuple[Matrix, Matrix]:
-        """The two cosines of Eq. 7, each [n, classes]: to the class mean, and to the class's nearest node."""
+        """The two views of Eq. 7, each [n, classes]: the global one, of the class mean, and the local one."""
         to_mean, to_node = zip(*self._views(X), strict=True)
         return _like(X, torch.cat(to_mean)), _like(X, torch.cat(to_node))
 

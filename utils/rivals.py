@@ -16,6 +16,7 @@ from hcsoinn.utils.ncm import NCM
 from hcsoinn.utils.state import State
 
 BLOCK = 4096  # samples lifted at a time
+TRIAL = 10_000  # the most samples on which RanPAC tries its ridges, which takes cubic time
 
 
 class Rival(nn.Module, ABC):
@@ -88,8 +89,8 @@ class RanPAC(Rival):
     def _choose_ridge(self, features: Tensor, labels: Tensor) -> Tensor:
         """The λ of least squared error on a fifth of these samples. One decomposition of the rest serves every λ."""
         ridges = torch.logspace(-8, 8, 17, dtype=torch.float64, device=features.device)
-        ridges = ridges.clamp(min=1e-8 * float(self.gram.trace()))  # a smaller one is lost in the rounding of G
-        order = torch.randperm(len(labels), generator=torch.Generator().manual_seed(0))[: self.size]
+        ridges = ridges.clamp(min=torch.finfo().eps * float(self.gram.trace()))  # any less is lost in G's rounding
+        order = torch.randperm(len(labels), generator=torch.Generator().manual_seed(0))[:TRIAL]
         lifted, targets = self.lift(features[order]).double(), F.one_hot(labels.unique(return_inverse=True)[1])[order]
         fit, held = slice(int(0.8 * len(order))), slice(int(0.8 * len(order)), None)
         values, vectors = torch.linalg.eigh(lifted[fit] @ lifted[fit].T)

@@ -88,6 +88,7 @@ class STAR:
 
         `embed` takes a list of at most `batch_size` samples (None: all of them) and gives their features [n, width],
         as an array or a tensor. It runs without gradients. Before the first class there is nothing to do.
+        A whitened head is moved by its `transport`, fitted to the anchors, and λ plays no part.
         """
         if batch_size is not None and batch_size < 1:
             raise ValueError(f"batch_size must be at least 1, or None, got {batch_size!r}.")
@@ -102,7 +103,11 @@ class STAR:
             drifts = (1 - self.lam) * track.drifts + self.lam * (current - track.references)  # Eq. 9
             tracks[label] = replace(track, references=current, drifts=drifts)
             start += len(current)
-        self.head.move({label: track.drifts[track.anchor_of] for label, track in tracks.items()})
+        if self.head.whiten:  # its covariance must move too
+            labels = [label for label, track in tracks.items() for _ in track.samples]
+            self.head.transport(np.concatenate([track.references for track in self.tracks.values()]), features, labels)
+        else:
+            self.head.move({label: track.drifts[track.anchor_of] for label, track in tracks.items()})
         self.tracks = tracks
         return self
 

@@ -24,10 +24,11 @@ class Drift(NamedTuple):
         return self.shift + (points - self.centre) @ self.slope
 
 
-def fit_drift(before: np.ndarray, moves: np.ndarray, ridge: float | None) -> Drift:
+def fit_drift(before: np.ndarray, moves: np.ndarray, classes: list[np.ndarray], ridge: float | None) -> Drift:
     """Ridge regression of moves on positions, both [n, width], shrunk toward a plain shift."""
     if ridge is None:
-        folds = np.array_split(np.arange(len(before)), min(FOLDS, len(before)))
+        groups = classes if len(classes) > 1 else np.array_split(np.arange(len(before)), min(FOLDS, len(before)))
+        folds = [np.concatenate(groups[first::FOLDS]) for first in range(min(FOLDS, len(groups)))]
         ridge = RIDGES[sum(_errors(before, moves, held) for held in folds).argmin()] if len(folds) > 1 else 1
     centre, shift, variances, axes, loads = _decompose(before, moves)
     return Drift(centre, shift, axes @ (loads / (variances + ridge)[:, None]))
