@@ -13,14 +13,18 @@ from hcsoinn.models.factory import method_names
 from tests.helpers import Stream, needs_cuda
 
 BASELINES = [name for name in method_names() if not name.endswith("_hcsoinn")]
-EVERY_HEAD = {"use_hc_soinn": True, "use_feature_alignment": True, "use_hc_soinn_fc_fusion": True}
+SWITCHES = ("eval_fc", "use_hc_soinn", "use_feature_alignment", "use_hc_soinn_fc_fusion", "use_knn")
+EVERY_HEAD = dict.fromkeys(SWITCHES, True)
+MEMORY = {"memory_size": 12, "memory_per_class": 2}  # fewer than the images; the methods without one ignore it
+NEED_TWELVE_BLOCKS = ("sema", "cllora")
 TEST_IDS = np.arange(18)
 
 
 @pytest.fixture(scope="module", params=BASELINES)
-def run(request, tiny):
+def run(request, tiny, small):
     """Tasks of 3, 2 and 1 classes, each smaller than a batch, and what could be seen after each."""
-    stream = Stream(tiny, request.param, **EVERY_HEAD)
+    keys = tiny | MEMORY | ({} if request.param in NEED_TWELVE_BLOCKS else small)
+    stream = Stream(keys, request.param, **EVERY_HEAD)
     split, opened = stream.train.loader.split, []
 
     def spy(path):
@@ -28,9 +32,9 @@ def run(request, tiny):
         return split.open(path)
 
     stream.train.loader = replace(stream.train.loader, split=replace(split, open=spy))
-    run = SimpleNamespace(name=request.param, stream=stream, states=[], fresh=[], cached=[], read=[], anchors=[])
+    run = SimpleNamespace(keys=keys, stream=stream, states=[], fresh=[], cached=[], read=[], anchors=[])
     for _ in stream.tasks:
-        run.anchors.append({id_ for head in stream.pipeline.heads.values() for id_ in head.stored_images()})
+        run.anchors.append(stream.pipeline.stored_images())
         stream.learn()
         run.states.append(stream.learned())
         run.fresh.append(stream.embed(TEST_IDS))
@@ -43,15 +47,15 @@ def run(request, tiny):
 def test_every_head_scores_every_class_of_uneven_tasks(run):
     assert [len(classes) for classes in run.stream.tasks] == [3, 2, 1]
     scores = run.stream.pipeline.scores(run.fresh[-1])
-    assert {"FC", "HC-SOINN", "HC-SOINN+STAR", "Fusion"} <= scores.keys()
+    assert {"FC", "HC-SOINN", "HC-SOINN+STAR", "Fusion", "KNN"} <= scores.keys()
     for name, values in scores.items():
         assert values.shape == (18, 6), name
         assert values.isfinite().all(), name
     assert (scores["HC-SOINN+STAR"].argmax(1).numpy() == run.stream.data.test.labels).mean() > 0.8
 
 
-def test_the_backbone_never_moves(run, weights):
-    saved = load_file(weights)
+def test_the_backbone_never_moves(run):
+    saved = load_file(run.keys["backbone_weights"])
     for name, tensor in run.stream.learner.backbone.model.state_dict().items():
         assert name == "pos_embed" or torch.equal(tensor, saved[name]), name  # that one is resampled on loading
 
@@ -69,15 +73,15 @@ def test_scores_do_not_depend_on_the_batch(run):
             assert_close(scores, together[name][ids], atol=1e-3, rtol=1e-3)
 
 
-def test_a_task_reads_its_own_images_and_the_anchors_alone(run):
+def test_a_task_reads_its_own_images_and_the_stored_ones_alone(run):
     for classes, read, anchors in zip(run.stream.tasks, run.read, run.anchors, strict=True):
         own = set(run.stream.data.train.ids_of(classes).tolist())
         assert own <= read <= own | anchors
 
 
-def test_a_seed_repeats_its_result_whichever_heads_are_on(run, tiny):
-    alone = Stream(tiny, run.name, use_ncm=False).learn(3)
-    assert list(alone.pipeline.heads) == ["FC"]
+def test_a_seed_repeats_its_result_whichever_heads_are_on(run):
+    alone = Stream(run.keys, run.stream.settings.model_name, eval_fc=True, use_ncm=False, use_knn=False).learn(3)
+    assert list(alone.pipeline.heads) == ["FC", *alone.learner.other_classifiers()]
     assert_close(alone.learned(), run.states[-1], atol=0, rtol=0)
 
 

@@ -1,0 +1,35 @@
+"""DER (Yan et al., CVPR 2021), as LAMDA-PILOT has it: the expansion alone, with no masks and no balanced retraining.
+
+A task's branch is a whole ViT. It starts as the last task's, and is frozen after its own.
+"""
+
+from collections.abc import Sequence
+from copy import deepcopy
+from typing import ClassVar
+
+import torch
+from pydantic import NonNegativeInt
+from torch import Tensor
+
+from hcsoinn.backbone.vit import ViT
+from hcsoinn.models.expansion import ExpandingLearner
+from hcsoinn.models.rehearsal import MilestoneSettings
+from hcsoinn.models.task import Batch, Task
+
+
+class Settings(MilestoneSettings):
+    epochs: NonNegativeInt = 10
+
+    inert: ClassVar = {"T"}
+
+
+class Learner(ExpandingLearner):
+    def __init__(self, settings: Settings, backbone: ViT, n_tasks: int) -> None:
+        super().__init__(settings, backbone, n_tasks, deepcopy(backbone))
+
+    def fit(self, task: Task) -> Sequence[int]:
+        self.train_modules(task, [self.branches[-1]])
+        return [task.index]
+
+    def embed(self, batch: Batch, segments: Sequence[int]) -> Tensor:
+        return torch.stack([self.branches[segment](batch.images) for segment in segments], dim=1)

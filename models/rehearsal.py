@@ -1,0 +1,121 @@
+"""What iCaRL, DER, FOSTER and MEMO share, with LAMDA-PILOT's recipe.
+
+They train copies of the ViT on a task's images and the memory's together, with a cross-entropy over all classes.
+Beside its linear layer each has the NME classifier: the nearest mean of a class's stored images.
+"""
+
+from collections.abc import Callable, Iterable
+from dataclasses import replace
+from typing import Literal
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
+from torch import Tensor, nn
+
+from hcsoinn.backbone.vit import ViT
+from hcsoinn.models import base
+from hcsoinn.models.memory import Memory, MemorySettings
+from hcsoinn.models.task import Batch, Task
+from hcsoinn.models.training import Plan, Step, TrainingSettings, train
+from hcsoinn.utils.ncm import NCM
+
+
+class RehearsalSettings(MemorySettings, TrainingSettings):
+    batch_size: PositiveInt = 32
+    init_lr: PositiveFloat = 1e-3
+    init_weight_decay: NonNegativeFloat = 5e-4
+
+
+class MilestoneSettings(RehearsalSettings):
+    """The schedule of iCaRL, DER and MEMO. The `init_` keys are the first task's."""
+
+    init_epoch: NonNegativeInt = 10
+    init_milestones: list[PositiveInt] = [60, 120, 170]  # noqa: RUF012
+    init_lr_decay: PositiveFloat = 0.1
+
+    epochs: NonNegativeInt = 20
+    lrate: PositiveFloat = 1e-3
+    milestones: list[PositiveInt] = [80, 120, 150]  # noqa: RUF012
+    lrate_decay: PositiveFloat = 0.1
+    weight_decay: NonNegativeFloat = 2e-4
+
+    scheduler: Literal["cosine", "constant", "steplr"] = "steplr"  # type: ignore[assignment]
+    t_max: PositiveInt | None = None  # cosine, after the first task: the epochs to its lowest rate, if not `epochs`
+
+    def task_plan(self, task: int) -> Plan:
+        if task == 0:
+            plan = replace(self.plan(self.init_epoch, self.init_lr), weight_decay=self.init_weight_decay)
+            lr, milestones, decay, period = self.init_lr, self.init_milestones, self.init_lr_decay, None
+        else:
+            plan = self.plan(self.epochs, self.lrate)
+            lr, milestones, decay, period = self.lrate, self.milestones, self.lrate_decay, self.t_max
+        epochs = range(len(plan.rates))
+        if self.scheduler == "steplr":
+            return replace(plan, rates=[lr * decay ** sum(end <= epoch for end in milestones) for epoch in epochs])
+        return replace(plan, rates=[self.rate(lr, epoch, period or len(epochs)) for epoch in epochs])
+
+
+class RehearsalLearner(base.Learner):
+    settings: RehearsalSettings
+
+    def __init__(self, settings: RehearsalSettings, backbone: ViT, n_tasks: int) -> None:
+        super().__init__(settings, backbone, n_tasks)
+        self.memory = Memory()
+        self.exemplar_means = NCM()
+
+    @property
+    def own_segments(self) -> range:
+        """Those that make φ, the feature of herding and of NME."""
+        return self.segments
+
+    def grow(self, classes: range) -> None:
+        self.quota = self.settings.quota(classes.stop)
+
+    def rehearse(
+        self, task: Task, parameters: Iterable[nn.Parameter], objective: Callable[[Batch], Step], plan: Plan
+    ) -> None:
+        """Train on the task's images and the memory's, shuffled together."""
+        ids = np.concatenate([task.ids, self.memory.ids.numpy(force=True)])
+        train(self, replace(task, ids=ids), parameters, objective, plan)
+        self.requires_grad_(False)  # frozen layers have the faster kernel
+
+    def remember(self, task: Task) -> None:
+        """Later images of a known class compete with those that it has stored."""
+        memory, segments = self.memory, self.own_segments
+        rivals = torch.isin(memory.labels, task.labels)
+        ids = torch.cat([memory.ids[rivals], memory.ids.new_tensor(task.ids)])
+        features = task.embed(ids.numpy(force=True), segments).flatten(1)
+        memory.choose(ids, torch.cat([memory.labels[rivals], task.labels]), features, self.quota)
+
+        self.exemplar_means = NCM()
+        features = task.embed(memory.ids.numpy(force=True), segments).flatten(1)
+        self.exemplar_means.partial_fit(F.normalize(features, dim=1), memory.labels)
+
+    def stored_images(self) -> set[int]:
+        return set(self.memory.ids.tolist())
+
+    def other_classifiers(self) -> dict[str, Callable[[Tensor], Tensor]]:
+        return {"NME": lambda features: self.exemplar_means.class_scores(features[:, self.own_segments].flatten(1))}
+
+
+def grown_linear(width: int, n_classes: int, old: nn.Linear | None = None) -> nn.Linear:
+    """A fresh layer, uniform in ±√(3 / width) with zero biases, that has `old` as its top left block."""
+    layer = nn.Linear(width, n_classes)
+    nn.init.kaiming_uniform_(layer.weight, nonlinearity="linear")
+    nn.init.zeros_(layer.bias)
+    if old is not None:
+        layer.weight.data[: old.out_features, : old.in_features] = old.weight.data
+        layer.bias.data[: old.out_features] = old.bias.data
+    return layer
+
+
+def among_all(logits: Tensor, batch: Batch, penalty: Tensor | float = 0.0) -> Step:
+    """Cross-entropy among all classes so far."""
+    return Step(F.cross_entropy(logits, batch.labels) + penalty, logits.argmax(1) == batch.labels)
+
+
+def distillation(logits: Tensor, teacher: Tensor, temperature: float) -> Tensor:
+    """Cross-entropy to the teacher's softened logits [B, K], on the first K columns. PILOT has no factor T²."""
+    return F.cross_entropy(logits[:, : teacher.shape[1]] / temperature, (teacher / temperature).softmax(1))
