@@ -10,7 +10,7 @@ from hcsoinn.models.factory import make_settings
 from hcsoinn.utils.config.files import read_config
 from scripts.paper import command
 from scripts.paper.accuracy import Table1
-from scripts.paper.runs import METHODS, Recipe, Run
+from scripts.paper.runs import BASELINES, Recipe, Run
 from scripts.paper.study import PUBLISHED
 from tests.studies import read_runs, reproduce
 
@@ -18,9 +18,9 @@ SPLITS = {"": ("cifar224", 10), "cub/": ("cub", 10), "inr/": ("imagenetr", 5)}
 
 
 @pytest.mark.parametrize("folder", SPLITS)
-@pytest.mark.parametrize("method", METHODS)
+@pytest.mark.parametrize("method", BASELINES)
 def test_a_baseline_and_its_pair_share_a_recipe_on_the_papers_split(folder, method):
-    alone, pair = (dict(make_settings(read_config(folder + name))[0]) for name in (method, METHODS[method].config))
+    alone, pair = (dict(make_settings(read_config(folder + name))[0]) for name in (method, BASELINES[method].config))
     dataset, size = SPLITS[folder]
     assert [alone[key] for key in ("model_name", "dataset", "init_cls", "increment")] == [method, dataset, size, size]
     assert alone["backbone_type"] == IN1K
@@ -91,7 +91,7 @@ def test_the_tables_share_their_runs_and_go_on_past_a_failure(stand_in, tmp_path
     assert not any("paper" in column for column in rows[0])
 
     runs = {run["config"]["model_name"]: run["heads"] for run in read_runs(tmp_path)}
-    for label, config in METHODS.values():
+    for label, config in BASELINES.values():
         shown = {row["Head"]: float(row["Last"]) for row in rows[14:] if row["Method"] == label}
         assert shown == {name: head["last"] for name, head in runs[config].items() if name != "NCM"}
         assert "HC-SOINN-W" in shown

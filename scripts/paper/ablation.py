@@ -6,7 +6,7 @@ from hcsoinn.models.fusion import FusionHead
 from hcsoinn.models.pipeline import Pipeline
 from hcsoinn.models.watcher import Watcher
 
-from .runs import METHODS, PAPER_HEADS, STAR, Run
+from .runs import BASELINES, PAPER_HEADS, STAR, Run
 from .soinn import SoinnHead, VotingHead
 from .study import HeadTable, NodeTable
 from .variants import Variants, resettled
@@ -38,7 +38,9 @@ class Table5(NodeTable):
     """Table 5: the ablation of clustering, SOINN and STAR."""
 
     datasets, methods = ("cub",), ("coda_prompt",)
-    suited = tuple(name for name in METHODS if name not in ("ease", "cllora"))  # a vote needs one space for all classes
+    suited = tuple(
+        name for name in BASELINES if name not in ("ease", "cllora")
+    )  # a vote needs one space for all classes
     watcher = Ablation
 
     def runs(self, dataset: str, method: str) -> list[Run]:

@@ -15,7 +15,7 @@ from hcsoinn.utils.report import results
 from hcsoinn.utils.report.plots import save_figure
 
 from . import ablation, accuracy, drift, sweeps, timing, tsne
-from .runs import DATASETS, METHODS, Recipe, Run
+from .runs import BASELINES, DATASETS, Recipe, Run
 from .study import Study
 
 STUDIES = {
@@ -31,7 +31,7 @@ def parse(argv: list[str]) -> argparse.Namespace:
     study = STUDIES.get(argv[0]) if argv else None
     parser = Parser(prog="scripts/reproduce.sh", description=study.title if study else __doc__)
     parser.add_argument("study", choices=STUDIES)
-    methods = study.suited if study else METHODS
+    methods = study.suited if study else BASELINES
     parser.add_argument("--method", nargs="+", action="extend", choices=methods, help="in place of the paper's")
     parser.add_argument("--dataset", nargs="+", action="extend", choices=DATASETS, help="in place of the paper's")
     parser.add_argument("--quick", action="store_true", help="scale every run down, as main.py --quick does")

@@ -30,7 +30,7 @@ DATASETS = {
     "cub": Benchmark("CUB-200", "cub", (9_430, 2_358)),
     "inr": Benchmark("ImageNet-R", "inr", (24_000, 6_000)),
 }
-METHODS = {
+BASELINES = {  # of Table 1
     "simplecil": Method("SimpleCIL", "simplecil_hcsoinn"),
     "dualprompt": Method("DualPrompt", "dualprompt_hcsoinn"),
     "coda_prompt": Method("CODA-Prompt", "coda_hcsoinn"),
@@ -39,6 +39,7 @@ METHODS = {
     "sema": Method("SEMA", "sema_hcsoinn"),
     "cllora": Method("CL-LoRA", "cllora_hcsoinn"),
 }
+METHODS = {**BASELINES}  # and any that only some studies run
 
 STAR = {"use_feature_alignment": True}  # keys for a study that needs STAR, whether or not the features drift
 PAPER_HEADS = {"use_whitening": False}

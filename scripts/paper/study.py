@@ -13,7 +13,7 @@ from matplotlib.figure import Figure
 from hcsoinn.models.watcher import Watcher
 from hcsoinn.utils.report.tables import Number, Table
 
-from .runs import DATASETS, METHODS, Run
+from .runs import BASELINES, DATASETS, Run
 
 PUBLISHED = tomllib.loads(Path(__file__).with_name("published.toml").read_text(encoding="utf-8"))
 
@@ -22,8 +22,8 @@ class Study(ABC):
     """Its name is its class's, in lower case, and the first line of its docstring is its title."""
 
     datasets: Sequence[str] = tuple(DATASETS)  # the paper's choice, unless the user makes another
-    methods: Sequence[str] = tuple(METHODS)
-    suited: Sequence[str] = tuple(METHODS)  # the methods that the user may choose
+    methods: Sequence[str] = tuple(BASELINES)
+    suited: Sequence[str] = tuple(BASELINES)  # the methods that the user may choose
     watcher: type[Watcher] | None = None  # without one, its runs are those of main.py
 
     @property

@@ -115,7 +115,9 @@ def _draw(axes: Axes, panel: Any) -> None:
     axes.scatter(*np.array(panel.images).T, s=14, c=[f"C{label}" for label in panel.labels], alpha=0.45, linewidths=0)
     for label, graph in enumerate(panel.graphs):
         nodes, colour = np.array(graph.nodes), f"C{label}"
-        axes.add_collection(LineCollection([nodes[edge] for edge in graph.edges], colors=colour, linewidths=0.7))
+        axes.add_collection(
+            LineCollection([nodes[edge] for edge in graph.edges], colors=colour, linewidths=0.7, alpha=0.6)
+        )
         axes.scatter(*nodes.T, s=28, color=colour, edgecolors="black", linewidths=0.6, zorder=3)
         axes.scatter(*graph.mean, s=100, color=colour, marker="X", edgecolors="black", zorder=4)
     axes.set(xticks=[], yticks=[])

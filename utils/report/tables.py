@@ -14,7 +14,7 @@ from hcsoinn.utils.files import replacing
 MARKDOWN_MARKS = re.compile(r"[\\|*`<\[&~$]|(?<![^\W_])_|_(?![^\W_])")  # within a word an underscore marks nothing
 LATEX_SIGNS = str.maketrans(
     {sign: f"\\{sign}" for sign in "&%$#_{}"}
-    | {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}", '"': r"\textquotedbl{}"}
+    | {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}"}
     | {"<": r"\textless{}", ">": r"\textgreater{}", "|": r"\textbar{}", "[": "{[}", "*": "{*}"}
     | {"±": r"$\pm$", "α": r"$\alpha$", "λ": r"$\lambda$", "Δ": r"$\Delta$"}
 )
