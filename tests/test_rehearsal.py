@@ -13,12 +13,16 @@ import torch.nn.functional as F
 from torch.testing import assert_close
 
 from hcsoinn import load
+from hcsoinn.backbone.checkpoints import IN21K
 from hcsoinn.models import foster, rehearsal
 from hcsoinn.models.factory import make_settings
 from hcsoinn.models.memory import Memory
 from hcsoinn.models.task import Batch
 from hcsoinn.utils.errors import UserError
+from scripts.paper.rehearsal import Table7
+from scripts.paper.runs import Recipe
 from tests.helpers import Stream, as_options, copy_classes
+from tests.studies import reproduce
 from tests.watching import CLOSE, scramble, watch_task
 
 METHODS = ["icarl", "der", "foster", "memo"]
@@ -218,3 +222,24 @@ def test_learn_rehearses_the_saved_pixels_and_herds_later_images_in(learn, pictu
         learn("m", copy_classes(pictures, tmp_path / "second", [0, 2, 3], "[2345].png"))
     assert sorted(train.call_args.args[1].labels.tolist()) == [0, 0, 1, 1, 2, 2, 2, 2, 3, 3, 3, 3]
     assert load("m").pipeline.learner.memory.labels.bincount().tolist() == [3, 2, 3, 3]
+
+
+def test_table7_has_the_papers_setting():
+    for method in Table7.methods:
+        (run,) = Table7().runs("inr", method)
+        run.configure(Recipe({}, quick=False, as_published=False))
+        assert (run.settings.backbone_type, run.settings.init_cls, run.settings.increment) == (IN21K, 20, 20)
+        assert method == "sema" or run.settings.quota(20) == run.settings.quota(200) == 20
+
+
+def test_table7_shows_what_each_head_stores(tiny, small, tmp_path):
+    keys = tiny | small | {"max_epochs": 1, "increment": 3}
+    status, rows = reproduce("table7", tmp_path, "--dataset", "cifar", "--method", "foster", "aper_adapter", keys=keys)
+    stored = {(row["Method"], row["Head"]): (row["Images a class"], row["Images (MB)"]) for row in rows}
+    assert status == 0
+    for head in ("FC", "NME", "FC-student"):
+        assert stored["FOSTER", head] == (
+            "6.00",
+            f"{36 * 33 * 33 * 3 / 1e6:.2f}",
+        )  # the test view's size before its crop
+    assert stored["APER", "HC-SOINN"] == ("0.00", "0.00")

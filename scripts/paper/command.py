@@ -14,7 +14,7 @@ from hcsoinn.utils.machine import Machine
 from hcsoinn.utils.report import results
 from hcsoinn.utils.report.plots import save_figure
 
-from . import ablation, accuracy, drift, sweeps, timing, tsne
+from . import ablation, accuracy, drift, rehearsal, sweeps, timing, tsne
 from .runs import BASELINES, DATASETS, Recipe, Run
 from .study import Study
 
@@ -22,7 +22,8 @@ STUDIES = {
     study.name: study
     for study in (
         *(accuracy.Table1(), accuracy.Table2(), timing.Table3(), timing.Table4(), ablation.Table5()),
-        *(accuracy.Table6(), ablation.Table8(), drift.Figure1(), tsne.Figure3(), sweeps.Figure4(), sweeps.Figure5()),
+        *(accuracy.Table6(), rehearsal.Table7(), ablation.Table8()),
+        *(drift.Figure1(), tsne.Figure3(), sweeps.Figure4(), sweeps.Figure5()),
     )
 }
 

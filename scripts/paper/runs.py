@@ -39,7 +39,13 @@ BASELINES = {  # of Table 1
     "sema": Method("SEMA", "sema_hcsoinn"),
     "cllora": Method("CL-LoRA", "cllora_hcsoinn"),
 }
-METHODS = {**BASELINES}  # and any that only some studies run
+REHEARSAL = {  # of Table 7
+    "icarl": Method("iCaRL", "icarl"),
+    "der": Method("DER", "der"),
+    "foster": Method("FOSTER", "foster"),
+    "memo": Method("MEMO", "memo"),
+}
+METHODS = BASELINES | REHEARSAL
 
 STAR = {"use_feature_alignment": True}  # keys for a study that needs STAR, whether or not the features drift
 PAPER_HEADS = {"use_whitening": False}
