@@ -53,9 +53,8 @@ class Experiment:
         """The results of each seed. A finished one is not run again, and a stopped one goes on if `resume`."""
         if output is None:
             output = results.default_output(self.config, self.digests)
-            if resume and not output.exists():  # a changed config has another folder, and would start over in silence
-                for other in results.stopped_near(output):
-                    results.check_output(other, self.config, self.digests)
+            if resume and not output.exists():
+                results.check_none_stopped(output, self.config, self.digests)
         results.check_output(output, self.config, self.digests)
         runs = []
         for seed in self.settings.seed:

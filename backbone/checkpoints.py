@@ -1,6 +1,7 @@
 """Pre-trained weights, by PILOT's names or timm's, from the hub or a local file."""
 
 import re
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +22,7 @@ PILOT_NAME = re.compile(
 )
 
 
+@cache
 def resolve_checkpoint(name: str) -> str:
     """The tagged timm name that `backbone_type` means."""
     if pilot := PILOT_NAME.fullmatch(name.lower()):

@@ -16,7 +16,7 @@ from hcsoinn import load
 from hcsoinn.main import main
 
 context = multiprocessing.get_context("forkserver")
-context.set_forkserver_preload(["pytest", "hcsoinn.trainer", "hcsoinn.models.teaching", "hcsoinn.models.inference"])
+context.set_forkserver_preload(["pytest", "timm", "sklearn.datasets", "matplotlib.figure", "hcsoinn.trainer"])
 
 
 def start(target, *args):
@@ -82,6 +82,7 @@ def scored(model, images, out):
     """Save every head's scores, working from the folder of `out`."""
     os.chdir(out.parent)
     model, scores = load(model, device="cpu"), {}
-    for model.head in model.pipeline.heads:
-        scores[model.head] = model.scores(images)
+    for head in model.pipeline.heads:
+        model.head = head
+        scores[head] = model.scores(images)
     np.savez(out, **scores)

@@ -122,6 +122,7 @@ def test_set_beats_quick_beats_the_file_beats_what_it_extends(resolved, tmp_path
     [
         ("hcsoinn_alhpa=0.5", "unknown key 'hcsoinn_alhpa'; did you mean 'hcsoinn_alpha'?"),
         ("hcsoinn_alpha=5", "hcsoinn_alpha: input should be less than or equal to 1, got 5"),
+        ("init_lr=NaN", "init_lr: input should be a finite number"),
         ("init_lr=Infinity", "init_lr: input should be a finite number"),
         ("hcsoinn_max_proto_per_class=0", "hcsoinn_max_proto_per_class: input should be greater than 0"),
         ("hcsoinn_linkage=avg", "hcsoinn_linkage: input should be 'average'"),

@@ -16,6 +16,7 @@ from hcsoinn.backbone.checkpoints import TINY
 from hcsoinn.models.factory import make_preprocessing
 from hcsoinn.utils.data.catalogue import PILOT_SETS, load_dataset
 from hcsoinn.utils.data.dataset import Dataset, Split
+from hcsoinn.utils.data.ledger import album
 from hcsoinn.utils.data.loader import Loader
 from hcsoinn.utils.data.tasks import arrange, class_order, split_classes
 from hcsoinn.utils.data.transforms import Preprocessing
@@ -94,6 +95,17 @@ def test_a_backbones_preprocessing_is_timms(name, photo):
     config, photo = timm.get_pretrained_cfg(name).to_dict(), photo.crop((0, 0, 300, 217))
     expected = timm.data.create_transform(**timm.data.resolve_data_config(pretrained_cfg=config))(photo)
     assert_close(seen(Preprocessing.of_backbone(config), photo), expected)
+
+
+@pytest.mark.parametrize("mode", ["center", "squash", "border"])
+def test_each_crop_mode_is_timms_and_a_stored_image_keeps_its_view(mode, photo):
+    config, photo = timm.get_pretrained_cfg(TINY).to_dict() | {"crop_mode": mode}, photo.resize((411, 300))
+    preprocessing = Preprocessing.of_backbone(config)
+    expected = timm.data.create_transform(**timm.data.resolve_data_config(pretrained_cfg=config))(photo)
+    assert_close(seen(preprocessing, photo), expected)
+    (stored,) = album(Split(np.array(photo)[None], np.zeros(1), Image.fromarray), [0], preprocessing).values()
+    assert stored.size < np.array(photo).size
+    assert_close(seen(preprocessing, Image.fromarray(stored)), expected)
 
 
 def test_a_folder_is_listed_as_torchvision_lists_it(pictures):

@@ -146,7 +146,7 @@ def test_images_with_no_class_folders_are_refused(refusal, photos, tmp_path):
     "text",
     [
         "path,label\nclass-000/0.png,007\nclass-001/0.png,é b\nclass-000/1.png,007\n",
-        "\ufeffPath;Label\r\nclass-000\\0.png;007\r\nclass-001\\0.png;é b\r\n;\r\nclass-000\\1.png;007",
+        "\ufeffPath;Label\r\nclass-000\\0.png;007\r\nclass-001\\0.png;é\xa0b\r\n;\r\nclass-000\\1.png;007",
         'sep=\t\nid\t"label"\tpath\t\n1\t007 \t"class-000/0.png"\n\n2\té b\tclass-001/0.png\n3\t007\tclass-000/1.png\n',
         'My labels,\n,\npath, label\nclass-000/0.png, 007\nclass-001/0.png, "é b"\n' + "class-000/1.png, 007\n" * 2,
     ],
@@ -178,7 +178,7 @@ def test_a_label_file_serves_learn_evaluate_and_runs(learn, cli, experiment, pic
         (b"path,label\nclass-000/0.png,\n", "line 2: the label is empty"),
         (b"path,label\n\nclass-000/9.png,a\n", "line 3: there is no file"),
         (b"path,label\nclass-000/0.png,a,b\n", "line 2: more cells than columns"),
-        (b'path,label\nclass-000/0.png,"a\nclass-000/1.png,b\n', "line 3: the label runs over several lines"),
+        (b'path,label\nclass-000/0.png,"a\nclass-000/1.png,b\n', "line 3: the label holds the control character"),
         (b"path,label\nclass-000/0.png,a\n./class-000/0.png,b\n", "line 3: ./class-000/0.png is also listed as a"),
         (b"path,label,split\nclass-000/0.png,a,dev\n", "the split is 'dev'"),
         ("path,label\nclass-000/0.png,é\n".encode("cp1252"), "CSV UTF-8"),

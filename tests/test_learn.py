@@ -52,6 +52,12 @@ def test_any_timm_model_is_an_extractor(name, learn, pictures, queries, tmp_path
     assert load("m").predict(queries[:6]) == [NAMES[0]] * 3 + [NAMES[1]] * 3
 
 
+def test_a_size_that_the_backbone_lacks_is_refused(refusal, pictures):
+    save_file(timm.create_model("levit_128s").state_dict(), "w.safetensors")
+    keys = {"backbone_type": "levit_128s.fb_dist_in1k", "backbone_weights": "w.safetensors", "image_size": 96}
+    assert "does not take 96 pixels" in refusal("learn", "m", pictures, *as_options(keys))
+
+
 def test_a_growing_folder_ends_as_one_call_does(learn, pictures, queries, tmp_path):
     learn("whole", pictures / "train")
     folder = copy_classes(pictures, tmp_path / "photos", [4, 1], "[01].png")

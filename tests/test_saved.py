@@ -93,8 +93,6 @@ def test_every_learner_is_saved_whole(name, config, cli, stopped, learn, picture
 
     moved = shutil.move("whole/seed_1/model", tmp_path / "moved")
     assert status_of(start(processes.scored, moved, queries, tmp_path / "whole/scores.npz")) == 0
-    for unbroken.head in unbroken.pipeline.heads:
-        assert_allclose(np.load("whole/scores.npz")[unbroken.head], unbroken.scores(queries), atol=1e-5)
 
     stopped(*command, "--output=broken")
     status, output, _ = cli(*command, "--output=broken", "--resume")
@@ -105,7 +103,9 @@ def test_every_learner_is_saved_whole(name, config, cli, stopped, learn, picture
     )
     for head in unbroken.pipeline.heads:
         unbroken.head = living[-1].head = head
-        assert_allclose(living[-1].scores(queries), unbroken.scores(queries), atol=1e-4)
+        scores = unbroken.scores(queries)
+        assert_allclose(np.load("whole/scores.npz")[head], scores, atol=1e-5)
+        assert_allclose(living[-1].scores(queries), scores, atol=1e-4)
 
     for label, target in ((0, "class-000"), (3, "class-003"), (4, "x"), (5, "y")):
         shutil.copytree(pictures / f"test/class-{label:03}", tmp_path / "more" / target)

@@ -26,6 +26,7 @@ from hcsoinn.utils.state import State, as_array
 FORMAT = 1
 MANIFEST = "model.json"
 PART = r"^(learner|heads|ledger|images\d+)-[0-9a-f]{8}\.safetensors$"
+HARMLESS = (LOCK, ".DS_Store", ".gitkeep")  # a folder with only these is empty
 
 
 class Manifest(BaseModel):
@@ -58,10 +59,10 @@ def holds_model(folder: Path) -> bool:
 
 
 def check_vacant(folder: Path) -> None:
-    """Refuse to start a model among other files. Hidden ones, and those of a first save that was killed, are none."""
+    """Refuse to start a model among other files. Those of a first save that was killed do not count."""
     if folder.exists() and not folder.is_dir():
         raise UserError(f"{folder} is a file; a model is a folder")
-    others = (path.name for path in folder.glob("*") if not path.name.startswith(".") and not _is_ours(path.name))
+    others = (path.name for path in folder.glob("*") if path.name not in HARMLESS and not _is_ours(path.name))
     if other := next(others, None):
         raise UserError(f"{folder} holds {other} and no model; choose a new or empty folder")
 
@@ -111,7 +112,7 @@ def write_manifest(folder: Path, manifest: Manifest) -> None:
 
 def tidy(folder: Path) -> None:
     """Remove our files that the model does not name. Only for the holder of the folder's lock."""
-    needed = {MANIFEST, LOCK, *(read_manifest(folder).parts.values() if holds_model(folder) else ())}
+    needed = {MANIFEST, *(read_manifest(folder).parts.values() if holds_model(folder) else ())}
     for path in folder.iterdir():
         if path.name not in needed and _is_ours(path.name):
             with suppress(PermissionError):  # Windows keeps a file that a reader has open; the next save removes it

@@ -35,8 +35,9 @@ class Schema(BaseModel):
         for given, value in keys.items():
             key = renamed.get(given, given)
             if key in cls.model_fields:
-                if values.setdefault(key, value) != value:
+                if key in values and values[key] != value:
                     raise UserError(f"{key}: given under two spellings, with different values")
+                values[key] = value
             elif key in fixed and value != fixed[key][0]:
                 only, feature = fixed[key]
                 raise UserError(f"{given}: must be {json.dumps(only)}, as hcsoinn lacks {feature}")

@@ -2,6 +2,7 @@
 
 import csv
 import os
+import re
 from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
@@ -23,10 +24,10 @@ def read_label_file(path: Path) -> tuple[Classes, Classes | None]:
     for line, row in _rows(path):
         if blank := [column for column in ("path", "label") if not row[column]]:
             raise UserError(f"{path}, line {line}: the {blank[0]} is empty")
-        if len(row["label"].splitlines()) > 1:
-            raise UserError(f"{path}, line {line}: the label runs over several lines; is a quote left open?")
+        if control := re.search(r"[\x00-\x1f]", row["label"]):  # as where a quote is left open
+            raise UserError(f"{path}, line {line}: the label holds the control character {control[0]!r}")
         image = str(path.parent / row["path"].replace("\\", "/"))
-        label, split = class_name(row["label"]), row.get("split", "train").lower()
+        label, split = class_name(row["label"].replace("\N{NO-BREAK SPACE}", " ")), row.get("split", "train").lower()
         if not os.path.isfile(image):
             raise UserError(f"{path}, line {line}: there is no file {image}; paths are relative to the CSV")
         if split not in TRAIN_NAMES + TEST_NAMES:

@@ -73,7 +73,10 @@ def check_output(output: Path, config: dict[str, Any], digests: dict[str, Any]) 
             raise UserError(f"{output} holds another experiment, which differs in {keys}")
 
 
-def stopped_near(output: Path) -> list[Path]:
-    """The default outputs with an unfinished run of the same method on the same data set as this one."""
-    runs = (model.parent for model in output.parents[2].glob(f"*/*/*/seed_*/{MODEL}") if store.holds_model(model))
-    return sorted(run.parent for run in runs if not (run / FILE).exists())
+def check_none_stopped(output: Path, config: dict[str, Any], digests: dict[str, Any]) -> None:
+    """A changed config has another default output, where it would start over in silence when asked to resume."""
+    for model in sorted(output.parents[2].glob(f"*/*/*/seed_*/{MODEL}")):  # of this method and data set
+        if store.holds_model(model) and not model.with_name(FILE).exists():
+            keys = differences(identity(config, digests), next(experiments_in(model.parents[1])))
+            if keys:
+                raise UserError(f"the stopped run in {model.parent} differs in {keys}; to start anew, drop --resume")

@@ -1,0 +1,78 @@
+"""Time `learn` adding one class to a large model, with the backbone's share left out.
+
+A random projection to ViT-B/16's width stands in for the backbone, and the model's classes are random features.
+The time covers reading, checking, extending and saving the model.
+"""
+
+import argparse
+import os
+import sys
+import tempfile
+import time
+from pathlib import Path
+from unittest.mock import patch
+
+import numpy as np
+import timm
+import torch
+from PIL import Image
+from torch import nn
+
+sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
+
+from hcsoinn.backbone.checkpoints import IN1K
+from hcsoinn.convs.extractor import Extractor
+from hcsoinn.models import factory
+from hcsoinn.models.model import Model
+from hcsoinn.models.teaching import FROZEN, PLANNED_TASKS, Lesson
+from hcsoinn.utils.data.dataset import FINGERPRINT_BYTES, Split
+from hcsoinn.utils.data.loader import Loader
+from hcsoinn.utils.machine import Machine
+
+WIDTH = 768
+CPU = Machine(torch.device("cpu"), workers=0)
+
+
+def stand_in() -> Extractor:
+    network = nn.Sequential(nn.AdaptiveAvgPool2d(8), nn.Flatten(), nn.Linear(192, WIDTH)).requires_grad_(False)
+    network.pretrained_cfg = timm.get_pretrained_cfg(IN1K).to_dict()
+    return Extractor(network, WIDTH)
+
+
+def large_model(folder: Path, backbone: Extractor, classes: int, images: int) -> None:
+    rng, labels = np.random.default_rng(0), np.arange(classes).repeat(images)
+    features = rng.standard_normal((classes, WIDTH), np.float32)[labels]
+    features += rng.standard_normal(features.shape, np.float32)
+    split = Split(features, labels, torch.from_numpy)
+    model = Model(folder, factory.make_settings(FROZEN)[0], backbone, CPU, PLANNED_TASKS)
+    embedder = model.embedder(split)
+    embedder.loader = Loader(split, None, CPU)
+    with patch.object(backbone, "model", nn.Identity()):
+        model.pipeline.learn(range(classes), embedder)
+    model.classes = [f"class {label}" for label in range(classes)]
+    model.ledger.add((rng.bytes(FINGERPRINT_BYTES) for _ in labels), labels)
+    folder.mkdir()
+    model.save(split)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--classes", type=int, default=1000)
+    parser.add_argument("--images", type=int, default=100, help="of each class")
+    args = parser.parse_args()
+    backbone, rng = stand_in(), np.random.default_rng(1)
+    with tempfile.TemporaryDirectory() as scratch, patch.object(factory, "make_backbone", return_value=backbone):
+        folder = Path(scratch, "model")
+        large_model(folder, backbone, args.classes, args.images)
+        print(f"The model takes {sum(map(os.path.getsize, folder.iterdir())) / 1e6:.0f} MB")
+        for name in "abc":
+            (photos := Path(scratch, name, name)).mkdir(parents=True)
+            for index in range(10):
+                Image.fromarray(rng.integers(0, 256, (32, 32, 3), dtype=np.uint8)).save(photos / f"{index}.png")
+            wall, cpu = time.perf_counter(), time.process_time()
+            Lesson(folder, photos.parent, {}).teach(CPU)
+            print(f"{time.perf_counter() - wall:.2f} s, {time.process_time() - cpu:.2f} s of CPU")
+
+
+if __name__ == "__main__":
+    main()
