@@ -26,7 +26,7 @@ def plain_views(head, X, y, queries):
     width, freedom = X.shape[1], len(X) - len(set(y))
     pooled = sum(np.cov(X[y == c].T, bias=True) * (y == c).sum() for c in set(y)) / freedom
     values, vectors = np.linalg.eigh(pooled)
-    matrix = vectors / np.sqrt(values + (0.03 + width / freedom) * values.mean())
+    matrix = vectors / np.sqrt(values + (0.1 + width / freedom) * values.mean())
 
     def w(x):
         return (x - head.means_.mean(0)) @ matrix

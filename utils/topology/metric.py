@@ -7,7 +7,7 @@ from hcsoinn.utils.topology.manifold import Manifold
 
 WIDEST = 8192  # features, since the scatter is [width, width]
 BLOCK = 4096  # samples held in float64 at a time
-LEAST_SHRINKAGE = 0.03
+LEAST_SHRINKAGE = 0.1
 
 
 def added_scatter(features: np.ndarray, rows: list[np.ndarray], known: list[Manifold | None]) -> np.ndarray:

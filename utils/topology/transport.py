@@ -10,6 +10,7 @@ from hcsoinn.utils.topology.sphere import unit
 
 RIDGES = 10.0 ** np.arange(-9, 3.5, 0.5)  # ρ, in units of the mean variance
 FOLDS = 5
+NOISE = 1e-6  # a relative spread below this is rounding, and shows no slope
 ANCHOR_PRIOR = 2  # k anchors move their class by the sum of their residuals over k + this
 
 
@@ -52,8 +53,9 @@ def _decompose(before: np.ndarray, moves: np.ndarray) -> tuple[np.ndarray, ...]:
     centre, shift = before.mean(axis=0), moves.mean(axis=0)
     deviations = before - centre
     variances, axes = np.linalg.eigh(deviations.T @ deviations)
-    scale = variances.mean() or 1
-    return centre, shift, variances.clip(0) / scale, axes, axes.T @ (deviations.T @ (moves - shift)) / scale
+    real = variances > NOISE**2 * np.square(before).sum() / len(centre)
+    scale, variances, axes = variances.mean(), variances[real], axes[:, real]
+    return centre, shift, variances / scale, axes, axes.T @ (deviations.T @ (moves - shift)) / scale
 
 
 def _errors(before: np.ndarray, moves: np.ndarray, held: np.ndarray) -> np.ndarray:
