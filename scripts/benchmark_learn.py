@@ -10,6 +10,7 @@ import sys
 import tempfile
 import time
 from pathlib import Path
+from typing import Any, cast
 from unittest.mock import patch
 
 import numpy as np
@@ -35,7 +36,7 @@ CPU = Machine(torch.device("cpu"), workers=0)
 
 def stand_in() -> Extractor:
     network = nn.Sequential(nn.AdaptiveAvgPool2d(8), nn.Flatten(), nn.Linear(192, WIDTH)).requires_grad_(False)
-    network.pretrained_cfg = timm.get_pretrained_cfg(IN1K).to_dict()
+    network.pretrained_cfg = cast(Any, timm.get_pretrained_cfg(IN1K)).to_dict()
     return Extractor(network, WIDTH)
 
 

@@ -71,6 +71,12 @@ def test_a_growing_folder_ends_as_one_call_does(learn, pictures, queries, tmp_pa
     assert_allclose(grown.scores(queries)[:, np.argsort(grown.classes)], load("whole").scores(queries), atol=2e-3)
 
 
+def test_a_model_can_begin_with_one_image(learn, pictures, queries, tmp_path):
+    for label, expected in ((0, [0, 0]), (1, [0, 1])):
+        learn("m", copy_classes(pictures, tmp_path / "p", [label], "0.png"))
+        assert load("m").predict(queries[2:4]) == [NAMES[each] for each in expected]
+
+
 def test_learned_images_are_known_by_content(learn, pictures, tmp_path):
     folder = copy_classes(pictures, tmp_path / "photos", [0, 1])
     learn("m", folder)
