@@ -108,7 +108,7 @@ class Lesson:
     def _learn(self, model: Model, new: Split, classes: range) -> Split:
         """The new classes first, so that the known ones' images meet the network as it will be."""
         images, pipeline = model.embedder(model.ledger.followed_by(new)), model.pipeline
-        if len(classes) == 1 and isinstance(self.settings, TrainingSettings):
+        if len(classes) == 1 and isinstance(self.settings, TrainingSettings) and not pipeline.learner.stored_images():
             log.warning("A method trains by telling a call's new classes apart, and this call has only one.")
         if classes:
             pipeline.learn(classes, images)
