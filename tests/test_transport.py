@@ -5,11 +5,13 @@ import pytest
 import torch
 from numpy.testing import assert_allclose, assert_array_equal
 from sklearn.exceptions import NotFittedError
+from sklearn.linear_model import Ridge
 
 from hcsoinn import HCSOINN, STAR
 from hcsoinn.models.embedding import Embedder
 from hcsoinn.utils import hcsoinn
 from hcsoinn.utils.herding import herd
+from hcsoinn.utils.topology.transport import RIDGES, cross_validate
 from tests.helpers import Stream
 from tests.test_whitening import blobs
 
@@ -38,6 +40,57 @@ def test_an_affine_change_is_followed_exactly(head, seed, ridge):
     assert_allclose(head.scatter_, fresh.scatter_, atol=1e-6 * fresh.scatter_.max())
     assert_allclose(head.raw_nodes_, change(nodes), atol=1e-4)
     assert_allclose(head.manifold(0).centres, change(X[y == 0]), atol=0.05)  # at half precision
+
+
+def test_as_few_samples_as_can_show_an_affine_change_are_enough(head):
+    head.transport(X[-13:], affine(0)(X[-13:]), ridge=1e-14)
+    fresh = HCSOINN(whiten=True).fit(affine(0)(X[OLD]), y[OLD])
+    assert_allclose(head.means_, fresh.means_, atol=1e-6)
+    assert_allclose(head.scatter_, fresh.scatter_, atol=1e-4)
+
+
+def ridge_regression(positions, moves, ridge):
+    return Ridge(ridge * len(positions) * positions.var(0).mean()).fit(positions, moves)
+
+
+def test_the_map_is_a_ridge_regression_on_whitened_features(head):
+    values, vectors = np.linalg.eigh(head.scatter_)
+    matrix, means = vectors / np.sqrt(values + (0.1 + 12 / 117) * values.mean()), head.means_
+    fitted = ridge_regression(X[NEW] @ matrix, np.sin(X[NEW] / 3), 0.5)
+    head.transport(X[NEW], X[NEW] + np.sin(X[NEW] / 3), ridge=0.5)
+    assert_allclose(head.means_, means + fitted.predict(means @ matrix))
+
+
+def test_cross_validation_leaves_out_whole_classes():
+    before, labels = X[::5], y[::5]
+    moves = np.sin(before / 6)
+
+    def missed(ridge):
+        parts = []
+        for held in (labels % 5 == fold for fold in range(5)):
+            parts.append(moves[held] - ridge_regression(before[~held], moves[~held], ridge).predict(before[held]))
+        return np.concatenate(parts)
+
+    best = min(RIDGES, key=lambda ridge: np.square(missed(ridge)).sum())
+    ridge, doubt = cross_validate(before, moves, np.eye(12), [np.flatnonzero(labels == c) for c in range(8)])
+    assert RIDGES[0] < best < RIDGES[-1]
+    assert ridge == 3 * best
+    assert_allclose(doubt, missed(ridge).T @ missed(ridge) / len(before))
+
+
+def test_a_drift_that_cannot_be_predicted_widens_the_covariance(head):
+    noise, scatter = np.random.default_rng(0).normal(size=(200, 1)) * 3 * np.eye(12)[0], head.scatter_
+    added = head.transport(X[NEW], X[NEW] + noise, y[NEW]).scatter_ - scatter
+    assert_allclose(added / 117, np.diag(9 * np.eye(12)[0]), atol=1)
+
+
+@pytest.mark.parametrize(("own", "noise", "allowed"), [(2, 0.1, 0.15), (0, 2, 0.5)])
+def test_anchors_move_their_class_as_far_as_they_agree(head, own, noise, allowed):
+    rng, rows = np.random.default_rng(0), NEW | (np.arange(len(y)) % 40 < 3)
+    shifts = own * rng.normal(size=(8, 12)) * (np.arange(8) < 3)[:, None]
+    expected = head.means_ + shifts[:3]
+    head.transport(X[rows], (X + shifts[y] + noise * rng.normal(size=X.shape))[rows], y[rows])
+    assert (head.means_ - expected).std() < allowed  # the anchors' plain mean is off by noise / √3
 
 
 def test_with_no_drift_nothing_changes(head):

@@ -21,7 +21,7 @@ from hcsoinn.utils.topology.metric import WIDEST, added_scatter
 from hcsoinn.utils.topology.refinement import REFINEMENTS
 from hcsoinn.utils.topology.scoring import dual_views, stack_prototypes
 from hcsoinn.utils.topology.threads import one_blas_thread
-from hcsoinn.utils.topology.transport import carry, carry_scatter, fit_drift
+from hcsoinn.utils.topology.transport import follow
 from hcsoinn.utils.topology.whitened import whiten
 
 PAPER_ALPHA, WHITENED_ALPHA = 0.5, 0.8
@@ -151,7 +151,7 @@ class HCSOINN(ClassifierMixin, BaseEstimator):
         An affine map is fitted to the pairs, and carries every mean, node and cluster, and the scatter. The samples
         may be of any classes, and none is kept. With `labels` [n], those of a known class are also its anchors: what
         the map leaves unexplained of their moves, moves that class. `ridge` shrinks the map toward a plain shift, in
-        units of the samples' mean variance; by default it is chosen by cross-validation.
+        units of the samples' mean variance; by default cross-validation chooses it, and adds its errors to the scatter.
         """
         self._check_fitted()
         start, end = as_features(before).astype(np.float64), as_features(after)
@@ -164,11 +164,7 @@ class HCSOINN(ClassifierMixin, BaseEstimator):
         moves = end - start
         if not moves.any():
             return self
-        drift = fit_drift(start, moves, list(rows.values()), ridge)
-        residuals = moves - drift(start)
-        moved = {label: carry(old, drift, residuals[rows.get(label, [])]) for label, old in self.manifolds_.items()}
-        if self.scatter_ is not None:
-            self.scatter_ = carry_scatter(self.scatter_, drift)
+        moved, self.scatter_ = follow(self.manifolds_, self.scatter_, start, moves, rows, ridge)
         return self._store(moved)
 
     def move(self, shifts: Mapping[Any, ArrayLike]) -> Self:

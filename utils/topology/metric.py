@@ -1,5 +1,7 @@
 """The metric of HC-SOINN-W: the scatter of all samples about their class means, and the map that whitens it."""
 
+from collections.abc import Iterable
+
 import numpy as np
 import torch
 
@@ -30,8 +32,13 @@ def gram(rows: np.ndarray) -> np.ndarray:
     return rows.T @ rows
 
 
+def degrees_of_freedom(manifolds: Iterable[Manifold]) -> int:
+    """Of the scatter: the samples, less one for each class."""
+    return sum(each.n_samples - 1 for each in manifolds)
+
+
 def whitening(scatter: np.ndarray, freedom: int) -> torch.Tensor:
-    """The matrix [width, width] that makes the shrunk covariance the identity. `freedom` is samples less classes.
+    """The matrix [width, width] that makes the shrunk covariance the identity.
 
     The fewer samples a dimension, the more the covariance shrinks toward a sphere. A scatter of zero is a sphere.
     """

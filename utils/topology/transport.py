@@ -1,66 +1,115 @@
 """Transport: an affine model of how features moved, fitted to samples that were embedded before and after."""
 
+from collections.abc import Mapping
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from hcsoinn.utils.topology.manifold import Manifold
+from hcsoinn.utils.topology.metric import degrees_of_freedom, gram, whitening
 from hcsoinn.utils.topology.sphere import unit
 
-RIDGES = 10.0 ** np.arange(-9, 3.5, 0.5)  # ρ, in units of the mean variance
+RIDGES = 10.0 ** np.arange(-10, 3.5, 0.5)  # ρ, in units of the mean variance
 FOLDS = 5
+CAUTION = 3  # times the best ρ: the map will be used on classes further off than the ones left out
 NOISE = 1e-6  # a relative spread below this is rounding, and shows no slope
-ANCHOR_PRIOR = 2  # k anchors move their class by the sum of their residuals over k + this
 
 
 class Drift(NamedTuple):
-    """x moves by shift + (x − centre) @ slope."""
+    """A feature x moves by shift + (x − centre) @ slope."""
 
     centre: np.ndarray  # [width]
     shift: np.ndarray  # [width]
     slope: np.ndarray  # [width, width]
 
-    def __call__(self, points: np.ndarray) -> np.ndarray:
+    def at(self, points: np.ndarray) -> np.ndarray:
         return self.shift + (points - self.centre) @ self.slope
 
 
-def fit_drift(before: np.ndarray, moves: np.ndarray, classes: list[np.ndarray], ridge: float | None) -> Drift:
-    """Ridge regression of moves on positions, both [n, width], shrunk toward a plain shift."""
-    if ridge is None:
-        groups = classes if len(classes) > 1 else np.array_split(np.arange(len(before)), min(FOLDS, len(before)))
-        folds = [np.concatenate(groups[first::FOLDS]) for first in range(min(FOLDS, len(groups)))]
-        ridge = RIDGES[sum(_errors(before, moves, held) for held in folds).argmin()] if len(folds) > 1 else 1
-    centre, shift, variances, axes, loads = _decompose(before, moves)
-    return Drift(centre, shift, axes @ (loads / (variances + ridge)[:, None]))
+class Regression:
+    """Ridge regression of moves on positions, both [n, width], shrunk toward a plain shift. It serves every ρ.
+
+    The penalty is on the slope over whitened positions, x @ matrix.
+    """
+
+    def __init__(self, before: np.ndarray, moves: np.ndarray, matrix: np.ndarray) -> None:
+        self.centre, self.shift = before.mean(axis=0), moves.mean(axis=0)
+        positions = (before - self.centre) @ matrix
+        variances, axes = np.linalg.eigh(gram(positions))
+        real = variances > NOISE**2 * len(before) * np.square(self.centre @ matrix).mean() + 1e-13 * variances[-1]
+        self.unit, self.variances = variances.mean(), variances[real]
+        self.axes = matrix @ axes[:, real]  # [width, rank]
+        self.loads = axes[:, real].T @ (positions.T @ (moves - self.shift))  # [rank, width]
+
+    def drift(self, ridge: float) -> Drift:
+        return Drift(self.centre, self.shift, (self.axes / (self.variances + ridge * self.unit)) @ self.loads)
+
+    def errors(self, before: np.ndarray, moves: np.ndarray) -> np.ndarray:
+        """The squared error on other samples for each of RIDGES, less a constant."""
+        positions, gains = (before - self.centre) @ self.axes, 1 / (self.variances + RIDGES[:, None] * self.unit)
+        linear = (positions * ((moves - self.shift) @ self.loads.T)).sum(axis=0)
+        return ((gains @ (gram(positions) * gram(self.loads.T)) - 2 * linear) * gains).sum(axis=1)
 
 
-def carry(manifold: Manifold, drift: Drift, residuals: np.ndarray) -> Manifold:
-    """Move a class by the drift, and by what that leaves unexplained of its anchors' moves [anchors, width]."""
-    extra = residuals.sum(axis=0) / (len(residuals) + ANCHOR_PRIOR)
-    mean, raw_nodes, centres = (x + drift(x) + extra for x in (manifold.mean, manifold.raw_nodes, manifold.centres))
+def follow(
+    manifolds: Mapping[Any, Manifold],
+    scatter: np.ndarray | None,
+    before: np.ndarray,
+    moves: np.ndarray,
+    rows: Mapping[Any, np.ndarray],
+    ridge: float | None,
+) -> tuple[dict[Any, Manifold], np.ndarray | None]:
+    """The classes and their scatter, after a drift that samples [n, width] show. `rows` gives each label's samples."""
+    freedom = degrees_of_freedom(manifolds.values())
+    matrix = np.eye(before.shape[1]) if scatter is None else whitening(scatter, freedom).numpy()
+    ridge, doubt = cross_validate(before, moves, matrix, list(rows.values())) if ridge is None else (ridge, 0)
+    drift = Regression(before, moves, matrix).drift(ridge)
+    shifts = own_shifts(moves - drift.at(before), rows, [label for label in rows if label in manifolds])
+    moved = {label: carry(old, drift, shifts.get(label, 0)) for label, old in manifolds.items()}
+    # What the map cannot predict is new spread, so the metric trusts those directions less.
+    return moved, None if scatter is None else carry_scatter(scatter, drift) + freedom * doubt
+
+
+def cross_validate(
+    before: np.ndarray, moves: np.ndarray, matrix: np.ndarray, classes: list[np.ndarray]
+) -> tuple[float, np.ndarray]:
+    """A ρ, and the covariance [width, width] of the map's errors on samples that it has not seen.
+
+    Whole classes are left out, given by their rows. Without two of them, runs of neighbouring rows are.
+    """
+    groups = classes if len(classes) > 1 else np.array_split(np.arange(len(before)), min(FOLDS, len(before)))
+    if len(groups) == 1:
+        return 1, np.zeros_like(matrix)
+    folds = [np.concatenate(groups[first::FOLDS]) for first in range(min(FOLDS, len(groups)))]
+    trials = [(Regression(np.delete(before, held, 0), np.delete(moves, held, 0), matrix), held) for held in folds]
+    errors = np.sum([fit.errors(before[held], moves[held]) for fit, held in trials], axis=0)
+    ridge = CAUTION * RIDGES[errors == errors.min()][-1]
+    missed = np.concatenate([moves[held] - fit.drift(ridge).at(before[held]) for fit, held in trials])
+    return ridge, gram(missed) / len(missed)
+
+
+def own_shifts(residuals: np.ndarray, rows: Mapping[Any, np.ndarray], anchored: list[Any]) -> dict[Any, np.ndarray]:
+    """How far each anchored class moved beyond the map: its mean residual, shrunk by the share of it that is noise."""
+    if not anchored:
+        return {}
+    means = {label: residuals[own].mean(axis=0) for label, own in rows.items()}
+    within = sum(np.square(residuals[own] - means[label]).sum() for label, own in rows.items())
+    noise = {label: within / max(1, len(residuals) - len(rows)) / len(rows[label]) for label in anchored}
+    signal = np.mean([np.square(means[label]).sum() - noise[label] for label in anchored])
+    return {label: means[label] * signal / (signal + noise[label]) for label in anchored} if signal > 0 else {}
+
+
+def carry(manifold: Manifold, drift: Drift, own_shift: np.ndarray | float) -> Manifold:
+    """Move a class's mean, nodes and clusters."""
+    points = np.concatenate([manifold.mean[None], manifold.raw_nodes, manifold.centres])
+    mean, raw_nodes, centres = np.split(points + drift.at(points) + own_shift, [1, 1 + len(manifold.raw_nodes)])
     raw_nodes, centres = raw_nodes.astype(np.float32), centres.astype(np.float32)
-    return replace(manifold, mean=mean, nodes=unit(raw_nodes), raw_nodes=raw_nodes, centres=centres)
+    return replace(manifold, mean=mean[0].copy(), nodes=unit(raw_nodes), raw_nodes=raw_nodes, centres=centres)
 
 
 def carry_scatter(scatter: np.ndarray, drift: Drift) -> np.ndarray:
+    """The scatter of the moved samples, exactly symmetric."""
     linear = np.eye(len(scatter)) + drift.slope
     moved = linear.T @ scatter @ linear
     return (moved + moved.T) / 2
-
-
-def _decompose(before: np.ndarray, moves: np.ndarray) -> tuple[np.ndarray, ...]:
-    centre, shift = before.mean(axis=0), moves.mean(axis=0)
-    deviations = before - centre
-    variances, axes = np.linalg.eigh(deviations.T @ deviations)
-    real = variances > NOISE**2 * np.square(before).sum() / len(centre)
-    scale, variances, axes = variances.mean(), variances[real], axes[:, real]
-    return centre, shift, variances / scale, axes, axes.T @ (deviations.T @ (moves - shift)) / scale
-
-
-def _errors(before: np.ndarray, moves: np.ndarray, held: np.ndarray) -> np.ndarray:
-    """For each of RIDGES, the squared error on the held rows of a fit to the others, less a constant."""
-    centre, shift, variances, axes, loads = _decompose(np.delete(before, held, 0), np.delete(moves, held, 0))
-    positions, gains = (before[held] - centre) @ axes, 1 / (variances + RIDGES[:, None])
-    linear = (positions * ((moves[held] - shift) @ loads.T)).sum(axis=0)
-    return ((gains @ ((positions.T @ positions) * (loads @ loads.T)) - 2 * linear) * gains).sum(axis=1)
