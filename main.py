@@ -107,8 +107,11 @@ def run(argv: list[str]) -> None:
         return
 
     from hcsoinn.trainer import Experiment
+    from hcsoinn.utils import team
 
-    Experiment(settings, choose_machine(args, settings, ignored), args.data_root).run(args.output, args.resume)
+    machine = choose_machine(args, settings, ignored)
+    with team.joined(machine.device):
+        Experiment(settings, machine, args.data_root).run(args.output, args.resume)
 
 
 def learn(argv: list[str]) -> None:
@@ -168,9 +171,12 @@ def embed(argv: list[str]) -> None:
 
     from hcsoinn.models.export import export_features
     from hcsoinn.models.factory import make_settings
+    from hcsoinn.utils import team
 
     settings, ignored = make_settings(keys)
-    export_features(settings, choose_machine(args, settings, ignored), args.data_root, args.out)
+    machine = choose_machine(args, settings, ignored)
+    with team.joined(machine.device):
+        export_features(settings, machine, args.data_root, args.out)
 
 
 def report(argv: list[str]) -> None:
@@ -203,6 +209,8 @@ def main(argv: list[str] | None = None) -> int:
         sys.stdout.reconfigure(errors="backslashreplace")  # for a name that the terminal's encoding lacks
     try:
         if argv and argv[0] in COMMANDS:
+            if argv[0] != "embed" and "TORCHELASTIC_RUN_ID" in os.environ:
+                raise UserError(f"{argv[0]} runs in one process; torchrun is for experiments and embed")
             return COMMANDS[argv[0]](argv[1:]) or 0
         run(argv)
     except BrokenPipeError:  # as after `| head`

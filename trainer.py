@@ -1,8 +1,9 @@
 """An experiment: the loop over seeds and tasks."""
 
 from collections import defaultdict
+from contextlib import ExitStack
 from dataclasses import asdict
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +17,7 @@ from hcsoinn.models.model import Model
 from hcsoinn.models.pipeline import Pipeline
 from hcsoinn.models.settings import Settings
 from hcsoinn.models.watcher import Watcher
-from hcsoinn.utils import store
+from hcsoinn.utils import store, team
 from hcsoinn.utils.data.catalogue import PILOT_SETS, load_dataset
 from hcsoinn.utils.data.ledger import stored_bytes
 from hcsoinn.utils.data.tasks import arrange, class_order, split_classes
@@ -51,40 +52,53 @@ class Experiment:
 
     def run(self, output: Path | None = None, resume: bool = True) -> list[EasyDict]:
         """The results of each seed. A finished one is not run again, and a stopped one goes on if `resume`."""
+        output = team.led(partial(self._checked_output, output, resume))
+        runs = []
+        for seed in self.settings.seed:
+            folder = output / f"seed_{seed}"
+            if team.led((folder / results.FILE).exists):
+                log.info(f"Seed {seed} has already finished.")
+            else:
+                self._run_seed(seed, folder, resume)
+            runs.append(team.led(partial(results.read_results, folder / results.FILE)))
+            log.info(f"\n{closing_table(runs[-1])}\nResults, log, plot and model: {folder}")
+        return runs
+
+    def _checked_output(self, output: Path | None, resume: bool) -> Path:
         if output is None:
             output = results.default_output(self.config, self.digests)
             if resume and not output.exists():
                 results.check_none_stopped(output, self.config, self.digests)
         results.check_output(output, self.config, self.digests)
-        runs = []
-        for seed in self.settings.seed:
-            folder = output / f"seed_{seed}"
-            if (folder / results.FILE).exists():
-                log.info(f"Seed {seed} has already finished.")
-            else:
-                self._run_seed(seed, folder, resume)
-            runs.append(results.read_results(folder / results.FILE))
-            log.info(f"\n{closing_table(runs[-1])}\nResults, log, plot and model: {folder}")
-        return runs
+        return output
 
     def _run_seed(self, seed: int, folder: Path, resume: bool) -> None:
         settings = self.settings.model_copy(update={"seed": [seed]})
         model = Model(folder / results.MODEL, settings, self.backbone, self.machine, len(self.tasks))
-        with claimed(folder), claimed(model.folder):
-            if not store.holds_model(model.folder):
-                store.check_vacant(model.folder)
-            elif resume:
-                results.check_output(folder.parent, self.config, self.digests)  # again, now that nobody else writes
-                model.restore(store.read(model.folder))
-            else:
-                raise UserError(f"{folder} holds a stopped run; add --resume to go on with it, or delete the folder")
-            with logging_to(folder / "run.log"):
-                outcome = self._learn_all(model)
-                outcome["seconds"] = {phase: round(value, 3) for phase, value in model.pipeline.clock.seconds.items()}
-                pilot_lines.log_end(outcome["heads"], settings.print_forget)
-                model.log_stored_images()
-                plot_curves(outcome, folder / "curves.png")
-                results.write_results(folder, outcome)
+        with ExitStack() as held:
+            if saved := team.led(partial(self._take_over, folder, resume, held)):
+                model.restore(saved)
+            outcome = self._learn_all(model)
+            outcome["seconds"] = {phase: round(value, 3) for phase, value in model.pipeline.clock.seconds.items()}
+            pilot_lines.log_end(outcome["heads"], settings.print_forget)
+            model.log_stored_images()
+            team.led(partial(plot_curves, outcome, folder / "curves.png"))
+            team.led(partial(results.write_results, folder, outcome))
+
+    def _take_over(self, folder: Path, resume: bool, held: ExitStack) -> store.Saved | None:
+        """Hold a run's folder and its log, and give the model of a run that stopped there."""
+        model, saved = folder / results.MODEL, None
+        held.enter_context(claimed(folder))
+        held.enter_context(claimed(model))
+        if not store.holds_model(model):
+            store.check_vacant(model)
+        elif resume:
+            results.check_output(folder.parent, self.config, self.digests)  # again, now that nobody else writes
+            saved = store.read(model)
+        else:
+            raise UserError(f"{folder} holds a stopped run; add --resume to go on with it, or delete the folder")
+        held.enter_context(logging_to(folder / "run.log"))
+        return saved
 
     def _learn_all(self, model: Model) -> dict[str, Any]:
         """The tasks that the model has not learned yet. It is saved after each, with the results so far."""
@@ -99,7 +113,8 @@ class Experiment:
         log.debug(order.tolist())
         log.info(
             f"{settings.model_name} on {settings.dataset}: {len(order)} classes in {len(self.tasks)} tasks, "
-            f"backbone {settings.backbone_type}, seed {pipeline.seed}, {self.machine.device}"
+            f"backbone {settings.backbone_type}, seed {pipeline.seed}, "
+            f"{self.backbone.precision} on {self.machine.device}"
         )
         watcher = self.watch(pipeline) if self.watch else None
         histories: dict[str, History] = defaultdict(History)
@@ -123,7 +138,7 @@ class Experiment:
                     model.classes = data.class_names[: classes.stop]
                     curves = {name: asdict(history) for name, history in histories.items()}
                     so_far = {"digests": self.digests, "histories": curves, "seconds": pipeline.clock.seconds}
-                    model.save(data.train, so_far)
+                    team.led(partial(model.save, data.train, so_far))
             latest = ", ".join(f"{name} {figure(history.top1[-1])}" for name, history in histories.items())
             log.info(f"Accuracy on {classes.stop} classes: {latest}")
 
@@ -131,7 +146,7 @@ class Experiment:
         return {
             "config": config,
             "digests": self.digests,
-            "environment": self.machine.describe(),
+            "environment": self.machine.describe() | {"precision": self.backbone.precision},
             "data": {
                 "class_names": data.class_names,
                 "task_sizes": [len(classes) for classes in self.tasks],

@@ -3,6 +3,8 @@
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from hcsoinn.utils.team import Dropout
+
 
 class Adapter(nn.Module):
     """scale · up(dropout(ReLU(down(h)))). It starts as a no-op: only `down.weight` is not zero."""
@@ -11,7 +13,7 @@ class Adapter(nn.Module):
         super().__init__()
         self.down = nn.Linear(width, rank)
         self.up = nn.Linear(rank, width)
-        self.dropout = nn.Dropout(dropout)
+        self.dropout = Dropout(dropout)
         self.scale = scale
         for parameter in (self.down.bias, self.up.weight, self.up.bias):
             nn.init.zeros_(parameter)

@@ -15,6 +15,10 @@ class Extractor(nn.Module):
         self.width = width
         self.low_precision = bfloat16
 
+    @property
+    def precision(self) -> str:
+        return "bfloat16" if self.low_precision else "float32"
+
     def fingerprint(self) -> str:
         """Tells checkpoints apart, whatever file they came from, by the first row of each layer's weights."""
         rows = [layer.weight[0].flatten() for layer in self.modules() if isinstance(layer, nn.Linear | nn.Conv2d)]

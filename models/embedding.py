@@ -1,7 +1,7 @@
 """The one feature pass. No image goes through the same weights twice."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 import torch
@@ -9,6 +9,7 @@ from torch import Tensor
 
 from hcsoinn.models.base import Learner
 from hcsoinn.models.task import Batch
+from hcsoinn.utils import team
 from hcsoinn.utils.data.loader import Loader
 from hcsoinn.utils.report.log import progress
 
@@ -49,13 +50,20 @@ class Embedder:
     @torch.no_grad()
     def _compute(self, ids: np.ndarray, segments: Sequence[int]) -> None:
         size = self.learner.embed_batch_size or BATCH_SIZE[self.loader.machine.device.type]
-        batches = np.split(ids, range(size, len(ids), size))
+        batches = np.split(ids, range(size, len(ids), size))[team.rank() :: team.size()]
+        for keys, features, frozen in team.pooled(self._embed(batches, segments), self.loader.machine.device):
+            for segment, rows in zip(segments, features.unbind(1), strict=True):
+                self.rows[segment].update(zip(keys, rows, strict=True))
+            if frozen is not None:
+                self.frozen.update(zip(keys, frozen, strict=True))
+
+    def _embed(
+        self, batches: list[np.ndarray], segments: Sequence[int]
+    ) -> Iterator[tuple[list[int], Tensor, Tensor | None]]:
+        """For each batch its ids, its features, and its frozen features if they had to be computed."""
         for (images, labels), members in zip(self.loader(batches), progress(batches, "embedding"), strict=True):
             keys = members.tolist()
             known = torch.stack([self.frozen[id_] for id_ in keys]) if all(id_ in self.frozen for id_ in keys) else None
             batch = Batch(images, torch.full_like(labels, -1), self.learner.backbone, known)
             features = self.learner.embed(batch, segments)
-            for segment, rows in zip(segments, features.unbind(1), strict=True):
-                self.rows[segment].update(zip(keys, rows, strict=True))
-            if known is None and batch.known is not None:
-                self.frozen.update(zip(keys, batch.known, strict=True))
+            yield keys, features, batch.known if known is None else None

@@ -1,6 +1,8 @@
 """`embed`: a data set's frozen features as a feature file. A stopped export goes on where it was."""
 
 import shutil
+from contextlib import nullcontext
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -8,6 +10,7 @@ import numpy as np
 from hcsoinn.models import factory
 from hcsoinn.models.embedding import Embedder
 from hcsoinn.models.settings import Settings
+from hcsoinn.utils import team
 from hcsoinn.utils.data.catalogue import is_feature_file, load_dataset
 from hcsoinn.utils.data.loader import Loader
 from hcsoinn.utils.data.tasks import arrange
@@ -36,11 +39,13 @@ def export_features(settings: Settings, machine: Machine, data_root: Path, path:
 
     parts = path.with_name(f"{path.name}.{job}.parts")  # named by the job, so parts of another are never mixed in
     arrays = {"class_names": np.array(data.class_names)}
-    with claimed(parts):
+    with claimed(parts) if team.leads() else nullcontext():
         for name, split in (("train", data.train), ("test", data.test)):
             embedder = Embedder(learner, Loader(split, preprocessing, machine))
             arrays[f"{name}_features"] = _embed_in_parts(embedder, parts, name)
             arrays[f"{name}_labels"] = split.labels
+        if not team.leads():
+            return
         with replacing(path) as file:
             np.savez(file, **arrays)  # type: ignore[arg-type]
     shutil.rmtree(parts)
@@ -53,9 +58,12 @@ def _embed_in_parts(embedder: Embedder, folder: Path, name: str) -> np.ndarray:
     for start in progress(range(0, total, size), name):
         ids = np.arange(start, min(start + size, total))
         part = folder / f"{name}-{start}-{len(ids)}.npy"
-        if not part.exists():
+        if team.led(part.exists):
+            features[ids] = team.led(partial(np.load, part))
+            continue
+        features[ids] = embedder(ids, [0])[:, 0].cpu().numpy()
+        embedder.keep(set())
+        if team.leads():
             with replacing(part) as file:
-                np.save(file, embedder(ids, [0])[:, 0].cpu().numpy())
-            embedder.keep(set())
-        features[ids] = np.load(part)
+                np.save(file, features[ids])
     return features

@@ -80,8 +80,8 @@ def digests(settings: Settings, data: Dataset) -> dict[str, str | None]:
 def make_backbone(settings: Settings, machine: Machine) -> Extractor:
     if is_feature_file(settings.dataset):
         return Extractor(nn.Identity(), width=0)
-    bfloat16 = settings.precision == "bfloat16"
-    if bfloat16 and not machine.has_bfloat16():
+    bfloat16 = settings.precision != "float32" and machine.has_bfloat16()
+    if settings.precision == "bfloat16" and not bfloat16:
         raise UserError(f"precision: this {machine.device.type} has no bfloat16 in hardware; use float32")
     model: Any = load_checkpoint(settings.backbone_type, settings.backbone_weights, settings.image_size)
     if ViT.can_run(model):

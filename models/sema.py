@@ -26,6 +26,7 @@ from hcsoinn.models import base
 from hcsoinn.models.linear_head import LinearHeadSettings
 from hcsoinn.models.task import Batch, Task
 from hcsoinn.models.training import Step, classification, train
+from hcsoinn.utils import team
 from hcsoinn.utils.errors import UserError
 from hcsoinn.utils.report.log import log, progress
 
@@ -110,7 +111,8 @@ class Learner(base.Learner):
     def first_surprised(self, batch: Batch, blocks: list[int]) -> int | None:
         """The shallowest of the blocks to which the batch is new."""
         means, threshold = self.token_means(batch, blocks), self.settings.exp_threshold
-        return next((block for block in blocks if self.mixtures[block].novelty(means[block]) > threshold), None)
+        novelty = {block: self.mixtures[block].novelty(batch.share.whole(means[block])) for block in blocks}
+        return team.agreed(next((block for block in blocks if novelty[block] > threshold), None))
 
     def fit_experts(self, task: Task, blocks: Sequence[int]) -> None:
         """The two phases for the newest modules of some blocks, which never train again."""
@@ -133,7 +135,7 @@ class Learner(base.Learner):
         def objective(batch: Batch) -> Step:
             means = self.token_means(batch, blocks)
             errors = torch.stack([descriptors[block](means[block]) for block in blocks])  # [blocks, B]
-            history.append(errors.detach())
+            history.append(batch.share.whole(errors.T).T)
             return Step(errors.mean(1).sum())
 
         log.info(f"Task {task.index}, descriptors of blocks {blocks}")

@@ -22,7 +22,7 @@ class ExperimentSettings(Schema):
     backbone_type: str = IN1K
     backbone_weights: str | None = None
     preprocessing: Literal["pilot", "backbone"] | None = None
-    precision: Literal["float32", "bfloat16"] = "float32"
+    precision: Literal["auto", "float32", "bfloat16"] = "auto"  # auto: bfloat16 where the hardware has it
     init_cls: PositiveInt = 10
     increment: PositiveInt = 10
     shuffle: bool = True

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from hcsoinn.utils.data.loader import Loader
+from hcsoinn.utils.team import Share
 
 
 @dataclass
@@ -16,6 +17,11 @@ class Batch:
     labels: Tensor  # [B]; for training only
     backbone: nn.Module
     known: Tensor | None = None  # `frozen`, once computed
+    total: int = 0  # the images of a training batch in all processes together
+
+    @property
+    def share(self) -> Share:
+        return Share.of(self.total or len(self.images))
 
     @property
     def frozen(self) -> Tensor:
@@ -48,4 +54,6 @@ class Task:
         return np.split(self.ids[torch.randperm(len(self.ids)).numpy()], range(batch_size, len(self.ids), batch_size))
 
     def augmented(self, batches: Sequence[np.ndarray]) -> Iterator[Batch]:
-        return (Batch(images, labels, self.backbone) for images, labels in self.loader(batches, augment=True))
+        """Training views. Under `torchrun` a batch holds only this process's share of the images."""
+        for ids, (images, labels) in zip(batches, self.loader(batches, augment=True), strict=True):
+            yield Batch(images, labels, self.backbone, total=len(ids))

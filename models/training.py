@@ -15,16 +15,16 @@ from torch import Tensor, nn
 from hcsoinn.models.base import Learner
 from hcsoinn.models.settings import Settings
 from hcsoinn.models.task import Batch, Task
+from hcsoinn.utils import team
 from hcsoinn.utils.errors import UserError
 from hcsoinn.utils.report.log import log, progress
+from hcsoinn.utils.team import Gradients
 
 OPTIMIZERS: dict[str, Callable[..., torch.optim.Optimizer]] = {
     "sgd": partial(torch.optim.SGD, momentum=0.9),
     "adam": torch.optim.Adam,
     "adamw": torch.optim.AdamW,
 }
-
-Gradients = dict[nn.Parameter, Tensor]
 
 
 @dataclass(frozen=True)
@@ -68,7 +68,7 @@ class TrainingSettings(Settings):
 class Step:
     """What a method makes of one batch."""
 
-    loss: Tensor
+    loss: Tensor  # a mean over the images, plus any terms that do not depend on them
     correct: Tensor | None = None  # [B], for the log
     first: Gradients | None = None  # a step of its own, taken before the one on `loss` but from the same weights
 
@@ -104,19 +104,22 @@ def train(
         optimizer.param_groups[0]["lr"] = rate
         losses, correct = [], []
         for batch in islice(batches, steps):
-            step = objective(batch)
-            for grads in filter(None, (step.first, gradients(step.loss, trained))):
+            with batch.share.current():
+                step = objective(batch)
+            for own in filter(None, (step.first, gradients(step.loss, trained))):
+                grads = batch.share.mean_gradients(own, trained)
                 for parameter in trained:
                     parameter.grad = grads.get(parameter)
                 optimizer.step()
-            losses.append(step.loss.detach())
-            correct += [] if step.correct is None else [step.correct]
+            losses.append(batch.share.mean(step.loss))
+            correct += [] if step.correct is None else [batch.share.whole(step.correct.float())]
 
         loss = torch.stack(losses).mean().item()
         if not math.isfinite(loss):
             raise UserError(f"the loss became {loss} in task {task.index}, epoch {epoch}: lower the learning rate")
-        accuracy = f", Train_accy {100 * torch.cat(correct).float().mean():.2f}" if correct else ""
+        accuracy = f", Train_accy {100 * torch.cat(correct).mean():.2f}" if correct else ""
         log.info(f"Task {task.index}, Epoch {epoch}/{len(plan.rates)} => Loss {loss:.3f}{accuracy}")
     next(batches, None)  # ends the bar and the workers
+    torch.set_rng_state(team.agreed(torch.get_rng_state()))  # a method's own draws may have parted the processes
     optimizer.zero_grad()
     learner.eval()

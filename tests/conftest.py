@@ -40,6 +40,7 @@ def tiny(weights, pictures):
         "max_epochs": 2,
         "seed": [1],
         "device": "cpu",
+        "precision": "float32",
     }
 
 
@@ -47,7 +48,8 @@ def tiny(weights, pictures):
 def small(tmp_path_factory):
     """The keys of a backbone that loads in an instant."""
     weights = write_small_weights(tmp_path_factory.mktemp("weights") / "small.safetensors")
-    return {"backbone_type": SMALL, "backbone_weights": str(weights), "image_size": 32, "device": "cpu"}
+    keys = {"backbone_type": SMALL, "backbone_weights": str(weights), "image_size": 32}
+    return keys | {"device": "cpu", "precision": "float32"}
 
 
 @pytest.fixture

@@ -11,7 +11,7 @@ from torch.testing import assert_close
 from hcsoinn.backbone.dualprompt import ExpertPool
 from hcsoinn.utils.errors import UserError
 from tests.helpers import Stream, write_config
-from tests.watching import assert_goes_past_its_plan, assert_restores, prefixed_features, watch_task
+from tests.watching import assert_restores, prefixed_features, watch_task
 
 SHARED = {"general.prompt", "fc.weight", "fc.bias"}
 
@@ -98,10 +98,6 @@ def test_past_size_a_task_retrains_an_old_slot(tiny):
     assert stream.learner.caveats() == []
     assert watch_task(stream).moved == SHARED | {"experts.prompts.0", "experts.keys.0"}
     assert len(stream.learner.experts.keys) == 1
-
-
-def test_slots_keep_coming_after_the_planned_tasks(tiny):
-    assert_goes_past_its_plan(tiny, "dualprompt")
 
 
 def test_by_default_each_task_has_a_slot_and_each_image_its_own_choice(run):

@@ -1,4 +1,4 @@
-"""What a saved model needs of APER, EASE and CL-LoRA: to go on from a state, and past the tasks that were planned."""
+"""What a saved model needs of a learner: to go on from a state, and past the tasks that were planned."""
 
 from unittest.mock import patch
 
@@ -19,7 +19,7 @@ def test_eases_frozen_subspace_is_restored_too(tiny):
     assert_restores(tiny, "ease", use_init_ptm=True, beta=0.3, recalc_sim=False)
 
 
-@pytest.mark.parametrize("name", ["aper_adapter", "ease", "cllora"])
+@pytest.mark.parametrize("name", ["aper_adapter", "ease", "cllora", "dualprompt", "sema"])
 def test_a_learner_made_for_one_task_learns_three_as_if_they_were_planned(tiny, name):
     planned, make = Stream(tiny, name).learn(3), factory.make_learner
     with patch.object(factory, "make_learner", lambda settings, vit, _, seed: make(settings, vit, 1, seed)):

@@ -10,7 +10,7 @@ from torch.testing import assert_close
 from hcsoinn.backbone.sema import Descriptor, Expert, Mixture
 from hcsoinn.utils.errors import UserError
 from tests.helpers import Stream, needs_cuda
-from tests.watching import assert_goes_past_its_plan, assert_restores, watch_task
+from tests.watching import assert_restores, watch_task
 
 HEAD = {"fc.weight", "fc.bias"}
 ALWAYS, NEVER = {"exp_threshold": 0}, {"exp_threshold": 1e9}
@@ -157,10 +157,6 @@ def test_a_restored_learner_is_as_surprised_as_the_original(growing, tiny):
     assert counts(copy) == [2, 2, 2]
     for block, m in original.learner.token_means(original.batch(), [9, 10, 11]).items():
         assert copy.learner.mixtures[block].novelty(m) == original.learner.mixtures[block].novelty(m) > 0
-
-
-def test_blocks_keep_growing_after_the_planned_tasks(tiny):
-    assert_goes_past_its_plan(tiny | ALWAYS | {"max_epochs": 1}, "sema")
 
 
 @needs_cuda

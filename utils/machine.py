@@ -14,6 +14,7 @@ from typing import Any, Self
 import torch
 
 from hcsoinn import __version__
+from hcsoinn.utils import team
 from hcsoinn.utils.errors import UserError
 
 
@@ -26,6 +27,13 @@ def device_name(device: int | str) -> str:
     return name
 
 
+def _own_device(names: list[str]) -> torch.device:
+    """Under `torchrun` each process has a GPU of its own: the config's, if it names enough, or else the next one."""
+    if len(names) >= team.local_size() or names[0] == "cpu":
+        return torch.device(names[team.local_rank() % len(names)])
+    return torch.device("cuda", (torch.device(names[0]).index or 0) + team.local_rank())
+
+
 @dataclass(frozen=True)
 class Machine:
     device: torch.device
@@ -36,16 +44,19 @@ class Machine:
     def choose(cls, configured: list[str] | None, demanded: str | None = None, workers: int | None = None) -> Self:
         """The device that the command line demands, or else the config's if it is there, or else the best one."""
         best = "cuda" if torch.cuda.is_available() else "cpu"
-        device = torch.device(device_name(demanded) if demanded else configured[0] if configured else best)
+        names = [device_name(demanded)] if demanded else configured or [best]
+        device = _own_device(names)
         gpus, notice = torch.cuda.device_count(), ""
         if device.type == "cuda" and (device.index or 0) >= gpus:
             if demanded:
                 raise UserError(f"--device {demanded}: PyTorch sees {gpus} GPUs on this machine")
-            device, notice = torch.device(best), f"The config asks for {device}, which is not here: running on {best}"
-        elif not demanded and configured and len(configured) > 1:
-            notice = f"A run uses one device: running on {device}"
+            if 0 < gpus < team.local_size():
+                raise UserError(f"torchrun started {team.local_size()} processes, and this machine has {gpus} GPUs")
+            device, notice = _own_device([best]), f"The config asks for {device}, which is not here: running on {best}"
+        elif len(names) > team.local_size():
+            notice = f"Running on {device}. To use {len(names)} devices, start {len(names)} processes with torchrun"
         if workers is None:  # on a CPU, workers would only take cores from the network
-            workers = min(8, (os.cpu_count() or 1) - 1) if device.type == "cuda" else 0
+            workers = min(8, max(1, (os.cpu_count() or 1) // team.local_size() - 1)) if device.type == "cuda" else 0
         return cls(device, workers, notice)
 
     def has_bfloat16(self) -> bool:
@@ -63,6 +74,7 @@ class Machine:
             "device": str(self.device),
             "hardware": torch.cuda.get_device_name(self.device) if on_gpu else platform.machine(),
             "threads": torch.get_num_threads(),
+            "processes": team.size(),
         }
 
 

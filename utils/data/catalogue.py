@@ -9,6 +9,7 @@ from PIL import Image
 from sklearn.datasets import load_digits
 from torchvision.datasets import CIFAR10, CIFAR100
 
+from hcsoinn.utils import team
 from hcsoinn.utils.data.dataset import Dataset, Split
 from hcsoinn.utils.data.features import read_features
 from hcsoinn.utils.data.folders import find_splits
@@ -88,7 +89,8 @@ def _pilot_set(name: str, root: Path) -> Dataset:
         where = f"put its train/ and test/ class folders in {root / named.folders[0]}, or give --data-root"
         raise UserError(f"dataset: {name} is not here; get it from {named.source} and {where}")
     try:
-        parts = [named.archive(root, train=train, download=True) for train in (True, False)]
+        with team.leader_first():  # which downloads it for all
+            parts = [named.archive(root, train=train, download=True) for train in (True, False)]
     except (OSError, RuntimeError) as error:
         remedy = f"get {named.archive.filename} from {named.source} and put it in {root}, or give --data-root"
         raise UserError(f"dataset: {name} could not be downloaded ({first_line(error)}); {remedy}") from None

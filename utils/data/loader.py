@@ -13,6 +13,7 @@ from hcsoinn.utils.data.dataset import Split
 from hcsoinn.utils.data.transforms import Preprocessing
 from hcsoinn.utils.errors import UserError
 from hcsoinn.utils.machine import Machine
+from hcsoinn.utils.team import Share
 
 
 @dataclass(frozen=True)
@@ -24,13 +25,14 @@ class Loader:
     def __call__(self, batches: Sequence[np.ndarray], augment: bool = False) -> Iterator[tuple[Tensor, Tensor]]:
         """Images and labels for each batch of ids.
 
-        Each training view has a seed of its own, so the workers' number and timing change nothing.
+        Each training view has a seed of its own, so the number of workers and processes changes nothing.
+        Of a training batch, a process gets only its `Share`.
         Test views draw no random number, so a pass for a head cannot shift training.
         """
         device = self.machine.device
         view = self.preprocessing.view(augment) if self.preprocessing else torch.as_tensor
         scale = self.preprocessing.scaler(device) if self.preprocessing else torch.as_tensor
-        jobs = [(ids, torch.randint(2**32, (len(ids),)).numpy() if augment else None) for ids in batches]
+        jobs = [_training_job(ids) if augment else (ids, None) for ids in batches]
         workers = min(self.machine.workers, len(jobs) // 2) if self.preprocessing else 0
         for loaded in DataLoader(
             _Batches(self.split, view, jobs),
@@ -43,6 +45,11 @@ class Loader:
                 raise loaded
             pixels, labels = (tensor.to(device, non_blocking=True) for tensor in loaded)
             yield scale(pixels), labels
+
+
+def _training_job(ids: np.ndarray) -> tuple[np.ndarray, np.ndarray | None]:
+    rows = Share.of(len(ids)).rows
+    return ids[rows], torch.randint(2**32, (len(ids),)).numpy()[rows]
 
 
 @dataclass(frozen=True)

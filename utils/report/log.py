@@ -9,6 +9,8 @@ from typing import TypeVar
 
 from tqdm import tqdm
 
+from hcsoinn.utils import team
+
 T = TypeVar("T")
 
 log = logging.getLogger("hcsoinn")
@@ -45,4 +47,4 @@ def logging_to(path: Path) -> Iterator[None]:
 
 def progress(items: Iterable[T], name: str, total: int | None = None) -> Iterable[T]:
     """A bar with the time left, if standard error is a terminal."""
-    return tqdm(items, desc=name, total=total, leave=False, disable=None, dynamic_ncols=True)
+    return tqdm(items, desc=name, total=total, leave=False, disable=None if team.leads() else True, dynamic_ncols=True)
