@@ -30,7 +30,7 @@ class HeadSettings(Schema):
     hcsoinn_late_nodes: bool = False
     star_lambda: Annotated[float, Field(gt=0, le=1)] = 0.999
 
-    hcsoinn_w_alpha: Fraction = 0.8
+    hcsoinn_w_alpha: Fraction = 0.85
     star_anchors_per_class: PositiveInt = 5  # of HC-SOINN-W+STAR; the paper's STAR keeps one for each node
 
     use_hc_soinn_fc_fusion: bool = False

@@ -35,16 +35,17 @@ def plain_views(head, X, y, queries):
         return a @ b / np.linalg.norm(a) / np.linalg.norm(b)
 
     radius = np.linalg.norm(w(head.means_), axis=1).mean()
-    views = np.zeros((2, len(queries), len(head.classes_)))
+    views = np.zeros((3, len(queries), len(head.classes_)))
     for c in head.classes_:
         own, mean = head.manifold(c), w(X[y == c].mean(0))
         spread = np.cov(w(own.centres).T, fweights=own.sizes, bias=True) * own.n_samples
         covariance = np.eye(width) + spread / (width + 3 * own.n_samples)
         for i, q in enumerate(w(queries)):
-            gap = q - radius * mean / np.linalg.norm(mean)
-            gain = (gap @ gap - gap @ np.linalg.solve(covariance, gap) - np.linalg.slogdet(covariance)[1]) / 2
+            direction = mean / np.linalg.norm(mean)
+            plain, gap = q - radius * direction, q - (radius * direction + mean) / 2
+            gain = (plain @ plain - gap @ np.linalg.solve(covariance, gap) - np.linalg.slogdet(covariance)[1]) / 2
             nearest = max(cos(q, node) for node in w(own.raw_nodes))
-            views[:, i, c] = cos(q, mean), nearest + 4 * gain / max(1, np.linalg.norm(q) * radius)
+            views[:, i, c] = cos(q, mean), nearest, gain / max(1, np.linalg.norm(q) * radius)
     return views
 
 
@@ -59,11 +60,12 @@ def test_scores_follow_the_formulas(device, monkeypatch):
     monkeypatch.setattr(whitened, "CHUNK", 500)
     X, y = blobs([90, 7, 1, 30])  # more clusters than dimensions, fewer, and one
     head, queries = HCSOINN(whiten=True).fit(torch.tensor(X, device=device), y), X[::9] + 0.5
-    to_mean, local = plain_views(head, X, y, queries)
+    to_mean, to_node, gain = plain_views(head, X, y, queries)
     for dtype in (torch.float32, torch.float64):
         scores = head.class_scores(torch.tensor(queries, dtype=dtype, device=device))
         assert (scores.dtype, scores.device.type) == (dtype, device)
-        assert_allclose(scores.cpu(), 0.8 * to_mean + 0.2 * local, atol=2e-5)
+        assert_allclose(scores.cpu(), 0.85 * (to_mean + gain) + 0.15 * to_node, atol=2e-5)
+    assert_allclose(head.set_params(alpha=0.5).class_scores(queries), (to_mean + gain + to_node) / 2, atol=2e-5)
     assert_allclose(head.set_params(alpha=1).class_scores(queries), to_mean, atol=1e-9)
 
 

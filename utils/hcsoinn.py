@@ -1,7 +1,6 @@
 """HC-SOINN, the classifier of section 4.1 and Algorithm 1. The mathematics is in `utils/topology`."""
 
-from collections.abc import Callable, Iterator, Mapping
-from functools import partial
+from collections.abc import Iterator, Mapping
 from numbers import Integral, Real
 from typing import Any, ClassVar, Self, TypeVar
 
@@ -19,14 +18,11 @@ from hcsoinn.utils.topology.inputs import as_features, as_queries, as_shifts, ro
 from hcsoinn.utils.topology.manifold import Manifold, grow, pack, shift, unpack
 from hcsoinn.utils.topology.metric import WIDEST, added_scatter
 from hcsoinn.utils.topology.refinement import REFINEMENTS
-from hcsoinn.utils.topology.scoring import dual_views, stack_prototypes
+from hcsoinn.utils.topology.scoring import Prototypes, dual_views, stack_prototypes
 from hcsoinn.utils.topology.threads import one_blas_thread
 from hcsoinn.utils.topology.transport import follow
-from hcsoinn.utils.topology.whitened import whiten
+from hcsoinn.utils.topology.whitened import ALPHA, Whitened, whiten
 
-PAPER_ALPHA, WHITENED_ALPHA = 0.5, 0.8
-
-Scorer = Callable[[torch.Tensor], Iterator[tuple[torch.Tensor, torch.Tensor]]]  # queries → both views, in chunks
 Matrix = TypeVar("Matrix", np.ndarray, torch.Tensor)  # scores are of the same kind as the features
 
 
@@ -47,7 +43,7 @@ class HCSOINN(ClassifierMixin, BaseEstimator):
     ----------
     alpha : float in [0, 1] or None, default=None
         The weight of the class mean in Eq. 7. At 1 this is the nearest-class-mean classifier. None is the paper's 0.5,
-        or 0.8 with `whiten`.
+        or 0.85 with `whiten`.
     k_init : int or None, default=60
         The most clusters that a class is cut into. None keeps every sample.
     age_max : int, default=20
@@ -105,7 +101,7 @@ class HCSOINN(ClassifierMixin, BaseEstimator):
     classes_: np.ndarray
     manifolds_: dict[Any, Manifold]
     scatter_: np.ndarray | None
-    _prototypes: dict[tuple[torch.device, torch.dtype], Scorer]  # made on first use after a change
+    _prototypes: dict[tuple[torch.device, torch.dtype], Prototypes | Whitened]  # made on first use after a change
 
     def __init__(
         self,
@@ -316,18 +312,21 @@ class HCSOINN(ClassifierMixin, BaseEstimator):
         place = queries.device, torch.promote_types(queries.dtype, torch.float32)
         if place not in self._prototypes:
             self._prototypes[place] = self._stack(*place)
-        return self._prototypes[place](queries)
+        stacked = self._prototypes[place]
+        return stacked.views(queries, self._alpha()) if isinstance(stacked, Whitened) else dual_views(queries, stacked)
 
-    def _stack(self, device: torch.device, dtype: torch.dtype) -> Scorer:
+    def _stack(self, device: torch.device, dtype: torch.dtype) -> Prototypes | Whitened:
         if self.scatter_ is not None:
-            return whiten(self._in_order(), self.scatter_, device, dtype).views
-        nodes = [manifold.nodes for manifold in self._in_order()]
-        return partial(dual_views, prototypes=stack_prototypes(self.means_, nodes, device, dtype))
+            return whiten(self._in_order(), self.scatter_, device, dtype)
+        return stack_prototypes(self.means_, [manifold.nodes for manifold in self._in_order()], device, dtype)
 
     def _scores(self, X: Any) -> Iterator[torch.Tensor]:
-        self._validate_params()  # α may be set after fitting
-        alpha = (WHITENED_ALPHA if self.whiten else PAPER_ALPHA) if self.alpha is None else float(self.alpha)
+        alpha = self._alpha()
         return (torch.lerp(to_node, to_mean, alpha) for to_mean, to_node in self._views(X))
+
+    def _alpha(self) -> float:
+        self._validate_params()  # α may be set after fitting
+        return (ALPHA if self.whiten else 0.5) if self.alpha is None else float(self.alpha)
 
     def __sklearn_is_fitted__(self) -> bool:
         return hasattr(self, "classes_")

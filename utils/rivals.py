@@ -41,13 +41,12 @@ class Rival(nn.Module, ABC):
         return self.solve()
 
     def state(self) -> State:
-        return dict(self.named_buffers(recurse=False)) | {name: part.state() for name, part in self.named_children()}
+        return dict(self.state_dict())
 
     def restore(self, state: State) -> Self:
-        for name in dict(self.named_buffers(recurse=False)):
-            setattr(self, name, torch.as_tensor(state[name]))
-        for name, part in self.named_children():
-            part.restore(state[name])
+        for path in self.state_dict():  # the buffers grow, so `load_state_dict` would refuse their shapes
+            owner, _, name = path.rpartition(".")
+            setattr(self.get_submodule(owner), name, torch.as_tensor(state[path]))
         vars(self).pop("solution", None)
         return self
 
@@ -57,13 +56,13 @@ class RanPAC(Rival):
 
     projection: Tensor  # W [width, M]
     gram: Tensor  # G [M, M]
+    classes: Tensor
+    sums: Tensor  # Qᵀ [classes, M]
     ridge: Tensor  # λ
 
     def __init__(self, size: int = 10_000) -> None:
         super().__init__()
         self.size = size
-        self.classes: Tensor
-        self.sums: Tensor  # Qᵀ [classes, M]
         for name in ("projection", "gram", "sums", "ridge"):
             self.register_buffer(name, torch.empty(0))
         self.register_buffer("classes", torch.empty(0, dtype=torch.long))

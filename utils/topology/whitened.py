@@ -17,7 +17,7 @@ from hcsoinn.utils.topology.manifold import Manifold
 from hcsoinn.utils.topology.metric import degrees_of_freedom, whitening
 from hcsoinn.utils.topology.scoring import CHUNK
 
-SPREAD_WEIGHT = 4  # at the default α, the mean's cosine and the spread then add up to a Gaussian log-likelihood
+ALPHA = 0.85  # the default
 GROUP = 64  # classes whitened at a time
 
 
@@ -26,17 +26,25 @@ class Whitened(NamedTuple):
 
     centre: Tensor  # [width] the mean of the class means
     matrix: Tensor  # [width, width] w(x) = (x − centre) @ matrix
-    radius: float  # the mean length of w(μ)
+    radius: float  # r, the mean length of w(μ)
+    radii: Tensor  # [classes] halfway from r to the class's own: the noise in a small class's mean lengthens it
     means: Tensor  # [classes, width] unit
     nodes: Tensor  # [all nodes, width] unit
     n_nodes: Tensor  # [classes]
     axes: Tensor  # [all axes, width] a class's inverse covariance is I − axesᵀ axes
     n_axes: Tensor  # [classes]
-    offsets: Tensor  # [all axes] where the class's mean lies along each, once at `radius`
+    offsets: Tensor  # [all axes] where the class's mean lies along each, once at the class's radius
     volumes: Tensor  # [classes] the log-determinant of the class's covariance
 
-    def views(self, queries: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
-        """The global and the local view, each [chunk, classes], for one chunk of queries after another."""
+    def views(self, queries: Tensor, alpha: float) -> Iterator[tuple[Tensor, Tensor]]:
+        """The global and the local view, each [chunk, classes], for one chunk of queries after another.
+
+        The global view is the cosine to the mean. The local one is the cosine to the nearest node, plus the gain in
+        log-likelihood from the class's own covariance, weighted to count as much in the score as the mean does.
+        Above the default α that weight fades, and at 1 the means are alone.
+        """
+        weight = min(alpha, ALPHA) / (1 - min(alpha, ALPHA))
+        longer, costs = self.radii - self.radius, (self.radii**2 - self.radius**2 + self.volumes) / 2
         size = max(1, CHUNK // max(self.axes.shape))
         for start in range(0, len(queries), size):
             chunk = queries[start : start + size].to(self.matrix.dtype)
@@ -48,8 +56,9 @@ class Whitened(NamedTuple):
                 to_mean = self.means @ directions
                 to_node = torch.segment_reduce(self.nodes @ directions, "max", lengths=self.n_nodes)
                 along = torch.addmm(self.offsets[:, None], self.axes, points, beta=-1).square_()
-            gain = (torch.segment_reduce(along, "sum", lengths=self.n_axes) - self.volumes[:, None]) / 2
-            yield to_mean.T, (to_node + SPREAD_WEIGHT * gain / (length * self.radius).clamp(min=1)).T
+            gain = torch.segment_reduce(along, "sum", lengths=self.n_axes) / 2
+            gain += longer[:, None] * length * to_mean - costs[:, None]
+            yield to_mean.T, (to_node + weight * gain / (length * self.radius).clamp(min=1)).T
 
 
 def whiten(manifolds: list[Manifold], scatter: np.ndarray, device: torch.device, dtype: torch.dtype) -> Whitened:
@@ -64,18 +73,29 @@ def whiten(manifolds: list[Manifold], scatter: np.ndarray, device: torch.device,
     nodes, spreads = [], []
     with torch.autocast(device.type, enabled=False):
         means = place(raw_means - raw_means.mean(axis=0)) @ matrix
-        radius, means = torch.linalg.vector_norm(means, dim=1).mean().item(), F.normalize(means, dim=1)
+        lengths, means = torch.linalg.vector_norm(means, dim=1), F.normalize(means, dim=1)
+        radius, radii = lengths.mean().item(), (lengths + lengths.mean()) / 2
         for start in range(0, len(manifolds), GROUP):
             group = manifolds[start : start + GROUP]
             nodes.append(F.normalize((place(*(each.raw_nodes for each in group)) - centre) @ matrix, dim=1))
             deviations = (place(*map(_deviations, group)) @ matrix).split([len(each.sizes) for each in group])
             spreads += [_spread(own, each.n_samples) for own, each in zip(deviations, group, strict=True)]
         axes, volumes = zip(*spreads, strict=True)
-        offsets = torch.cat([own @ mean for own, mean in zip(axes, radius * means, strict=True)])
+        offsets = torch.cat([own @ mean for own, mean in zip(axes, radii[:, None] * means, strict=True)])
     n_nodes = torch.tensor([len(each.raw_nodes) for each in manifolds], device=device)
     n_axes = torch.tensor([len(own) for own in axes], device=device)
     return Whitened(
-        centre, matrix, radius, means, torch.cat(nodes), n_nodes, torch.cat(axes), n_axes, offsets, torch.stack(volumes)
+        centre,
+        matrix,
+        radius,
+        radii,
+        means,
+        torch.cat(nodes),
+        n_nodes,
+        torch.cat(axes),
+        n_axes,
+        offsets,
+        torch.stack(volumes),
     )
 
 
