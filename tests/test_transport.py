@@ -74,7 +74,7 @@ def test_cross_validation_leaves_out_whole_classes():
     best = min(RIDGES, key=lambda ridge: np.square(missed(ridge)).sum())
     ridge, doubt = cross_validate(before, moves, np.eye(12), [np.flatnonzero(labels == c) for c in range(8)])
     assert RIDGES[0] < best < RIDGES[-1]
-    assert ridge == 3 * best
+    assert ridge == best
     assert_allclose(doubt, missed(ridge).T @ missed(ridge) / len(before))
 
 

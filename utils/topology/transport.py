@@ -12,7 +12,6 @@ from hcsoinn.utils.topology.sphere import unit
 
 RIDGES = 10.0 ** np.arange(-10, 3.5, 0.5)  # ρ, in units of the mean variance
 FOLDS = 5
-CAUTION = 3  # times the best ρ: the map will be used on classes further off than the ones left out
 NOISE = 1e-6  # a relative spread below this is rounding, and shows no slope
 
 
@@ -84,7 +83,7 @@ def cross_validate(
     folds = [np.concatenate(groups[first::FOLDS]) for first in range(min(FOLDS, len(groups)))]
     trials = [(Regression(np.delete(before, held, 0), np.delete(moves, held, 0), matrix), held) for held in folds]
     errors = np.sum([fit.errors(before[held], moves[held]) for fit, held in trials], axis=0)
-    ridge = CAUTION * RIDGES[errors == errors.min()][-1]
+    ridge = RIDGES[errors == errors.min()][-1]
     missed = np.concatenate([moves[held] - fit.drift(ridge).at(before[held]) for fit, held in trials])
     return ridge, gram(missed) / len(missed)
 
