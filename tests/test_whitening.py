@@ -114,6 +114,9 @@ def test_classes_with_one_mean_are_told_apart_by_their_modes():
         pytest.param(np.eye(2).repeat(3, 0), np.arange(2).repeat(3), id="constant classes"),
         pytest.param(np.eye(3)[[0, 0, 0, 1, 1, 1]] / 10, np.arange(2).repeat(3), id="a scatter of rounding errors"),
         pytest.param(np.c_[blobs([9, 9])[0], np.zeros(18)], np.arange(18) // 9, id="a dead dimension"),
+        pytest.param(
+            np.eye(9)[:2].repeat(40, 0) + 2**-11 + 1e-9 * blobs([80], 9)[0], np.arange(80) // 40, id="near copies"
+        ),
     ],
 )
 def test_degenerate_features_give_finite_scores(X, y):

@@ -1,6 +1,6 @@
 """The metric of HC-SOINN-W: the scatter of all samples about their class means, and the map that whitens it."""
 
-from collections.abc import Iterable
+from collections.abc import Collection
 
 import numpy as np
 import torch
@@ -10,6 +10,7 @@ from hcsoinn.utils.topology.manifold import Manifold
 WIDEST = 8192  # features, since the scatter is [width, width]
 BLOCK = 4096  # samples held in float64 at a time
 LEAST_SHRINKAGE = 0.1
+NOISE = 1e-6  # a spread below this, relative to the features, is rounding
 
 
 def added_scatter(features: np.ndarray, rows: list[np.ndarray], known: list[Manifold | None]) -> np.ndarray:
@@ -32,20 +33,20 @@ def gram(rows: np.ndarray) -> np.ndarray:
     return rows.T @ rows
 
 
-def degrees_of_freedom(manifolds: Iterable[Manifold]) -> int:
+def degrees_of_freedom(manifolds: Collection[Manifold]) -> int:
     """Of the scatter: the samples, less one for each class."""
     return sum(each.n_samples - 1 for each in manifolds)
 
 
-def whitening(scatter: np.ndarray, freedom: int) -> torch.Tensor:
-    """The matrix [width, width] that makes the shrunk covariance the identity.
+def whitening(scatter: np.ndarray, manifolds: Collection[Manifold]) -> torch.Tensor:
+    """The matrix [width, width] that makes the shrunk covariance of these classes the identity.
 
     The fewer samples a dimension, the more the covariance shrinks toward a sphere. A scatter of zero is a sphere.
     """
-    identity = torch.eye(len(scatter), dtype=torch.float64)
-    if not freedom or not scatter.any():
-        return identity
-    covariance = torch.tensor(scatter) / freedom
+    freedom, identity = max(1, degrees_of_freedom(manifolds)), torch.eye(len(scatter), dtype=torch.float64)
+    covariance = scatter / freedom
     shrinkage = LEAST_SHRINKAGE + len(scatter) / freedom  # γ
-    factor = torch.linalg.cholesky(covariance + shrinkage * covariance.diagonal().mean() * identity)
+    rounding = NOISE**2 * np.mean([each.mean @ each.mean for each in manifolds]) / len(scatter)
+    sphere = float(max(shrinkage * covariance.diagonal().mean(), rounding))
+    factor = torch.linalg.cholesky(torch.from_numpy(covariance) + sphere * identity)
     return torch.linalg.solve_triangular(factor, identity, upper=False).T

@@ -7,12 +7,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from hcsoinn.utils.topology.manifold import Manifold
-from hcsoinn.utils.topology.metric import degrees_of_freedom, gram, whitening
+from hcsoinn.utils.topology.metric import NOISE, degrees_of_freedom, gram, whitening
 from hcsoinn.utils.topology.sphere import unit
 
 RIDGES = 10.0 ** np.arange(-10, 3.5, 0.5)  # ρ, in units of the mean variance
 FOLDS = 5
-NOISE = 1e-6  # a relative spread below this is rounding, and shows no slope
 
 
 class Drift(NamedTuple):
@@ -36,7 +35,8 @@ class Regression:
         self.centre, self.shift = before.mean(axis=0), moves.mean(axis=0)
         positions = (before - self.centre) @ matrix
         variances, axes = np.linalg.eigh(gram(positions))
-        real = variances > NOISE**2 * len(before) * np.square(self.centre @ matrix).mean() + 1e-13 * variances[-1]
+        rounding = NOISE**2 * len(before) * np.square(self.centre @ matrix).mean() + 1e-13 * variances[-1]
+        real = variances > rounding  # the other axes show no slope
         self.unit, self.variances = variances.mean(), variances[real]
         self.axes = matrix @ axes[:, real]  # [width, rank]
         self.loads = axes[:, real].T @ (positions.T @ (moves - self.shift))  # [rank, width]
@@ -60,14 +60,15 @@ def follow(
     ridge: float | None,
 ) -> tuple[dict[Any, Manifold], np.ndarray | None]:
     """The classes and their scatter, after a drift that samples [n, width] show. `rows` gives each label's samples."""
-    freedom = degrees_of_freedom(manifolds.values())
-    matrix = np.eye(before.shape[1]) if scatter is None else whitening(scatter, freedom).numpy()
+    matrix = np.eye(before.shape[1]) if scatter is None else whitening(scatter, manifolds.values()).numpy()
     ridge, doubt = cross_validate(before, moves, matrix, list(rows.values())) if ridge is None else (ridge, 0)
     drift = Regression(before, moves, matrix).drift(ridge)
     shifts = own_shifts(moves - drift.at(before), rows, [label for label in rows if label in manifolds])
     moved = {label: carry(old, drift, shifts.get(label, 0)) for label, old in manifolds.items()}
+    if scatter is None:
+        return moved, None
     # What the map cannot predict is new spread, so the metric trusts those directions less.
-    return moved, None if scatter is None else carry_scatter(scatter, drift) + freedom * doubt
+    return moved, carry_scatter(scatter, drift) + degrees_of_freedom(manifolds.values()) * doubt
 
 
 def cross_validate(

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from hcsoinn.utils.topology.inputs import SHORTEST, check_lengths
 from hcsoinn.utils.topology.manifold import Manifold
-from hcsoinn.utils.topology.metric import degrees_of_freedom, whitening
+from hcsoinn.utils.topology.metric import whitening
 from hcsoinn.utils.topology.scoring import CHUNK
 
 ALPHA = 0.85  # the default
@@ -69,7 +69,7 @@ def whiten(manifolds: list[Manifold], scatter: np.ndarray, device: torch.device,
 
     raw_means = np.stack([each.mean for each in manifolds])
     centre = place(raw_means.mean(axis=0))
-    matrix = whitening(scatter, degrees_of_freedom(manifolds)).to(device, dtype)
+    matrix = whitening(scatter, manifolds).to(device, dtype)
     nodes, spreads = [], []
     with torch.autocast(device.type, enabled=False):
         means = place(raw_means - raw_means.mean(axis=0)) @ matrix
