@@ -3,7 +3,7 @@
 Hooks are arguments and not state, so one copy of the weights serves the plain pass and every method's branches.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,6 +14,7 @@ from torch import Tensor, nn
 
 from hcsoinn.backbone.kernels import use_onednn
 from hcsoinn.convs.extractor import Extractor
+from hcsoinn.utils.errors import UserError
 
 
 @dataclass(frozen=True)
@@ -50,6 +51,11 @@ class ViT(Extractor):
     @property
     def depth(self) -> int:
         return len(self.model.blocks)
+
+    def check_blocks(self, key: str, blocks: Iterable[int]) -> None:
+        """Refuse a config key that names a block past the last."""
+        if max(blocks, default=0) >= self.depth:
+            raise UserError(f"{key}: the backbone's last block is {self.depth - 1}")
 
     def forward(self, images: Tensor, hooks: Hooks | None = None) -> Tensor:
         return self.feature(self.blocks(self.tokens(images), hooks, class_only=True))

@@ -1,12 +1,10 @@
 """The linear and cosine classifier layers."""
 
-from typing import Any
-
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from hcsoinn.utils.ncm import NCM, cosines
+from hcsoinn.utils.ncm import cosines
 
 
 def extended(parameter: Tensor, rows: Tensor) -> nn.Parameter:
@@ -47,12 +45,3 @@ class CosineLinear(nn.Module):
 
     def forward(self, features: Tensor) -> Tensor:
         return self.sigma * cosines(features, self.weight)
-
-
-class ClassMeans(NCM):
-    """The cosine layer of a learner whose rows are class means. A saved state sets the number of rows."""
-
-    def _load_from_state_dict(self, state: dict[str, Tensor], prefix: str, *rest: Any) -> None:
-        for name, buffer in self.named_buffers():
-            buffer.resize_(state.get(prefix + name, buffer).shape)
-        super()._load_from_state_dict(state, prefix, *rest)

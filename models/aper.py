@@ -9,27 +9,23 @@ from collections.abc import Sequence
 from typing import ClassVar
 
 import torch
-from pydantic import NonNegativeInt, field_validator
+from pydantic import NonNegativeInt
 from torch import Tensor, nn
 
 from hcsoinn.backbone.vit import ViT
-from hcsoinn.convs.linears import ClassMeans, CosineLinear
 from hcsoinn.models import base
 from hcsoinn.models.task import Batch, Task
-from hcsoinn.models.training import Step, TrainingSettings, classification, train
+from hcsoinn.models.training import AdamAsAdamW, TrainingSettings, train_tuner
+from hcsoinn.utils.ncm import NCM
 
 FROZEN, TUNED = range(2)  # the segments
 
 
 class AperSettings(TrainingSettings):
     tuned_epoch: NonNegativeInt = 20
+    optimizer: AdamAsAdamW = "sgd"
 
     inert: ClassVar = {"ffn_num", "vpt_type", "prompt_token_num"}  # except in the variant that declares them
-
-    @field_validator("optimizer")
-    @classmethod
-    def _adam_as_in_pilot(cls, name: str) -> str:
-        return "adamw" if name == "adam" else name
 
 
 class AperLearner(base.Learner):
@@ -38,7 +34,7 @@ class AperLearner(base.Learner):
     def __init__(self, settings: AperSettings, backbone: ViT, n_tasks: int) -> None:
         super().__init__(settings, backbone, n_tasks)
         self.tuner = self.make_tuner()
-        self.prototypes = ClassMeans()
+        self.prototypes = NCM()
 
     @abstractmethod
     def make_tuner(self) -> nn.Module:
@@ -47,14 +43,7 @@ class AperLearner(base.Learner):
     def fit(self, task: Task) -> Sequence[int]:
         if task.index > 0:
             return []
-        head = CosineLinear(self.backbone.width, len(task.classes)).to(task.loader.machine.device)  # then discarded
-
-        def objective(batch: Batch) -> Step:
-            return classification(head(self.tuner(self.backbone, batch.images)), batch, task)
-
-        plan = self.settings.plan(self.settings.tuned_epoch, self.settings.init_lr)
-        train(self, task, [*self.tuner.parameters(), *head.parameters()], objective, plan)
-        self.tuner.requires_grad_(False)  # for good; frozen layers also have the faster kernel
+        train_tuner(self, task, self.tuner, self.settings.plan(self.settings.tuned_epoch, self.settings.init_lr))
         return [TUNED]
 
     def remember(self, task: Task) -> None:

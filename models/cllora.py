@@ -14,13 +14,12 @@ from torch import Tensor, nn
 
 from hcsoinn.backbone.lora import LoRASet
 from hcsoinn.backbone.vit import ViT
-from hcsoinn.convs.linears import ClassMeans, CosineLinear
 from hcsoinn.models import base
 from hcsoinn.models.schedule import ScheduleSettings
 from hcsoinn.models.task import Batch, Task
-from hcsoinn.models.training import Step, classification, gradients, train
+from hcsoinn.models.training import Step, classification, distillation, gradients, throwaway_head, train
 from hcsoinn.utils.errors import UserError
-from hcsoinn.utils.ncm import cosines
+from hcsoinn.utils.ncm import NCM, cosines
 
 DISTILLATION_WEIGHT = 5.0
 TEMPERATURE = 2.0
@@ -64,11 +63,6 @@ class Settings(ScheduleSettings):
         return self
 
 
-def distillation(student: Tensor, teacher: Tensor) -> Tensor:
-    """Cross-entropy of softened logits [B, classes]. As published, the gradient flows through both."""
-    return -((teacher / TEMPERATURE).softmax(1) * (student / TEMPERATURE).log_softmax(1)).sum(1).mean()
-
-
 def reassignment(up: Tensor) -> Tensor:
     """The teacher's A [P, D, r] → a factor [P, D, 1] on each row's gradient: its norm over the mean norm."""
     norms = up.detach().norm(dim=2, keepdim=True)
@@ -87,21 +81,20 @@ class Learner(base.Learner):
     def __init__(self, settings: Settings, backbone: ViT, n_tasks: int) -> None:
         super().__init__(settings, backbone, n_tasks)
         for key in ("general_pos", "specific_pos"):
-            if max(getattr(settings, key), default=0) >= backbone.depth:
-                raise UserError(f"{key}: the backbone's last block is {backbone.depth - 1}")
+            backbone.check_blocks(key, getattr(settings, key))
         if settings.ffn_num > backbone.width:
             raise UserError(f"ffn_num: the rank cannot exceed the backbone's width, {backbone.width}")
         self.fork = len(settings.general_pos)  # the block at which the branches part
         self.shared = self._make_loras(settings.general_pos, weighted=False)
         self.specific = nn.ModuleList()
-        self.prototypes = ClassMeans()
+        self.prototypes = NCM()
 
     def grow(self, classes: range) -> None:
         self.specific.append(self._make_loras(self.settings.specific_pos, self.settings.use_block_weight))
 
     def fit(self, task: Task) -> Sequence[int]:
         vit, ups = self.backbone, self.shared.ups()  # the shared B never trains
-        head = CosineLinear(vit.width, len(task.classes)).to(task.loader.machine.device)  # for this task alone
+        head = throwaway_head(self, task)
         block_weights = [cast(Tensor, own.block_weights) for own in self.specific if self.settings.use_block_weight]
         distils = self.settings.use_distillation and task.index > 0 and self.fork > 0
         teacher = deepcopy(self.shared)
@@ -116,7 +109,8 @@ class Learner(base.Learner):
                 return step
             with torch.no_grad():
                 remembered = vit.feature(vit.blocks(tokens, teacher.hooks(), stop=self.fork, class_only=True))
-            loss = DISTILLATION_WEIGHT * distillation(head(vit.feature(trunk)), head(remembered))  # the early exit
+            early_exit = head(vit.feature(trunk))
+            loss = DISTILLATION_WEIGHT * distillation(early_exit, head(remembered), TEMPERATURE)
             first = gradients(loss, [*ups, *head.parameters()], retain_graph=True)
             return Step(step.loss, step.correct, first | {up: factors[up] * first[up] for up in ups})
 

@@ -7,7 +7,7 @@ Each task adds components and trains only those, with a linear head.
 import math
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Annotated, ClassVar, Literal
+from typing import Annotated, ClassVar
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, Strict
 from torch import Tensor, nn
@@ -18,7 +18,7 @@ from hcsoinn.models import base
 from hcsoinn.models.linear_head import LinearHeadSettings
 from hcsoinn.models.settings import Seeds
 from hcsoinn.models.task import Batch, Task
-from hcsoinn.models.training import Step, classification, train
+from hcsoinn.models.training import Optimizer, Step, classification, train
 from hcsoinn.utils.data.transforms import Preprocessing
 from hcsoinn.utils.errors import UserError
 
@@ -35,7 +35,7 @@ class Settings(LinearHeadSettings):
     batch_size: PositiveInt = 128
     init_lr: PositiveFloat = 1e-3
     weight_decay: NonNegativeFloat = 0.0
-    optimizer: Literal["sgd", "adam", "adamw"] = "adam"
+    optimizer: Optimizer = "adam"
     # Components for all tasks together, rows of a prompt, weight of the orthogonality penalty.
     prompt_param: Annotated[tuple[PoolSize, PromptLength, NonNegativeFloat], Strict(False)] = (100, 8, 0.0)
 

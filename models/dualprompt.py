@@ -6,7 +6,7 @@ its own, with a key that it pulls toward its images' frozen features. A test ima
 
 from collections.abc import Sequence
 from functools import partial
-from typing import ClassVar, Literal, Self
+from typing import ClassVar, Self
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 from torch import Tensor
@@ -16,8 +16,7 @@ from hcsoinn.backbone.vit import ViT
 from hcsoinn.models import base
 from hcsoinn.models.linear_head import KACSettings, LinearHeadSettings
 from hcsoinn.models.task import Batch, Task
-from hcsoinn.models.training import Step, classification, train
-from hcsoinn.utils.errors import UserError
+from hcsoinn.models.training import Optimizer, Step, classification, train
 
 
 class Settings(LinearHeadSettings):
@@ -26,8 +25,8 @@ class Settings(LinearHeadSettings):
     init_lr: PositiveFloat = 1e-3
     min_lr: NonNegativeFloat = 1e-5
     weight_decay: NonNegativeFloat = 0.0
-    optimizer: Literal["sgd", "adam", "adamw"] = "adam"
-    scheduler: Literal["cosine", "constant"] = "constant"
+    optimizer: Optimizer = "adam"
+    scheduler: str = "constant"
     kac_config: KACSettings = KACSettings(num_grids=12)
 
     g_prompt_layer_idx: list[NonNegativeInt] = Field([0, 1])
@@ -81,8 +80,7 @@ class Learner(base.Learner):
 
     def __init__(self, settings: Settings, backbone: ViT, n_tasks: int) -> None:
         super().__init__(settings, backbone, n_tasks)
-        if any(block >= backbone.depth for block in settings.prompted_blocks):
-            raise UserError(f"g_prompt_layer_idx, e_prompt_layer_idx: the last block is {backbone.depth - 1}")
+        backbone.check_blocks("g_prompt_layer_idx, e_prompt_layer_idx", settings.prompted_blocks)
         self.general = GeneralPrompt(settings.g_prompt_layer_idx, settings.g_prompt_length, backbone.width)
         self.experts = ExpertPool(settings.e_prompt_layer_idx, settings.length, backbone.width)
         self.fc = settings.make_head(backbone.width, std=0.02, zero_bias=True)

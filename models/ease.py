@@ -15,11 +15,10 @@ from torch import Tensor, nn
 
 from hcsoinn.backbone.adapter_set import AdapterSet, adapted_features
 from hcsoinn.backbone.vit import ViT
-from hcsoinn.convs.linears import CosineLinear
 from hcsoinn.models import base
 from hcsoinn.models.schedule import ScheduleSettings
 from hcsoinn.models.task import Batch, Task
-from hcsoinn.models.training import Step, classification, train
+from hcsoinn.models.training import train_tuner
 from hcsoinn.utils.ncm import NCM, cosines
 
 
@@ -58,13 +57,7 @@ class Learner(base.Learner):
         self.counts = F.pad(self.counts, (0, len(classes)))
 
     def fit(self, task: Task) -> Sequence[int]:
-        newest = self.sets[-1]
-        head = CosineLinear(self.backbone.width, len(task.classes)).to(task.loader.machine.device)  # then discarded
-
-        def objective(batch: Batch) -> Step:
-            return classification(head(newest(self.backbone, batch.images)), batch, task)
-
-        train(self, task, [*newest.parameters(), *head.parameters()], objective, self.settings.task_plan(task.index))
+        train_tuner(self, task, self.sets[-1], self.settings.task_plan(task.index))
         return []
 
     def remember(self, task: Task) -> None:

@@ -15,9 +15,9 @@ from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat
 from torch import Tensor, nn
 
 from hcsoinn.backbone.vit import ViT
-from hcsoinn.models.rehearsal import RehearsalLearner, RehearsalSettings, among_all, distillation, grown_linear
+from hcsoinn.models.rehearsal import RehearsalLearner, RehearsalSettings, among_all, grown_linear
 from hcsoinn.models.task import Batch, Task
-from hcsoinn.models.training import Step
+from hcsoinn.models.training import Step, distillation
 
 OLD, NEW, STUDENT = range(3)  # the segments. In the first task there is one ViT, and they are all its feature
 
@@ -61,9 +61,7 @@ class Learner(RehearsalLearner):
     def fit(self, task: Task) -> Sequence[int]:
         settings, student = self.settings, nn.Sequential(self.student, self.student_head)
         if task.index == 0:
-            plan = replace(
-                settings.plan(settings.init_epochs, settings.init_lr), weight_decay=settings.init_weight_decay
-            )
+            plan = settings.first_plan(settings.init_epochs)
             self.rehearse(task, student.parameters(), lambda batch: among_all(student(batch.images), batch), plan)
             return self.segments
 

@@ -29,7 +29,6 @@ class Pipeline:
         ids = images.loader.split.ids_of(classes)
         task = Task(len(learner.tasks), classes, ids, images.loader, images, learner.backbone)
         log.debug(f"All params: {sum(p.numel() for p in learner.parameters())}")
-        log.debug(f"Trainable params: {sum(p.numel() for p in learner.parameters() if p.requires_grad)}")
         log.info(f"Learning on {classes.start}-{classes.stop}")
 
         for name, head in self.heads.items():

@@ -6,17 +6,17 @@ Beside its linear layer each has the NME classifier: the nearest mean of a class
 
 from collections.abc import Callable, Iterable
 from dataclasses import replace
-from typing import Literal
 
 import numpy as np
 import torch
 import torch.nn.functional as F
-from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 from torch import Tensor, nn
 
 from hcsoinn.backbone.vit import ViT
 from hcsoinn.models import base
 from hcsoinn.models.memory import Memory, MemorySettings
+from hcsoinn.models.schedule import StepSettings
 from hcsoinn.models.task import Batch, Task
 from hcsoinn.models.training import Plan, Step, TrainingSettings, train
 from hcsoinn.utils.ncm import NCM
@@ -27,34 +27,32 @@ class RehearsalSettings(MemorySettings, TrainingSettings):
     init_lr: PositiveFloat = 1e-3
     init_weight_decay: NonNegativeFloat = 5e-4
 
+    def first_plan(self, epochs: int) -> Plan:
+        return replace(self.plan(epochs, self.init_lr), weight_decay=self.init_weight_decay)
 
-class MilestoneSettings(RehearsalSettings):
+
+class MilestoneSettings(RehearsalSettings, StepSettings):
     """The schedule of iCaRL, DER and MEMO. The `init_` keys are the first task's."""
 
     init_epoch: NonNegativeInt = 10
-    init_milestones: list[PositiveInt] = [60, 120, 170]  # noqa: RUF012
-    init_lr_decay: PositiveFloat = 0.1
+    init_milestones: list[PositiveInt] = Field([60, 120, 170])
 
     epochs: NonNegativeInt = 20
     lrate: PositiveFloat = 1e-3
-    milestones: list[PositiveInt] = [80, 120, 150]  # noqa: RUF012
+    milestones: list[PositiveInt] = Field([80, 120, 150])
     lrate_decay: PositiveFloat = 0.1
     weight_decay: NonNegativeFloat = 2e-4
 
-    scheduler: Literal["cosine", "constant", "steplr"] = "steplr"  # type: ignore[assignment]
+    scheduler: str = "steplr"
     t_max: PositiveInt | None = None  # cosine, after the first task: the epochs to its lowest rate, if not `epochs`
 
     def task_plan(self, task: int) -> Plan:
         if task == 0:
-            plan = replace(self.plan(self.init_epoch, self.init_lr), weight_decay=self.init_weight_decay)
-            lr, milestones, decay, period = self.init_lr, self.init_milestones, self.init_lr_decay, None
-        else:
-            plan = self.plan(self.epochs, self.lrate)
-            lr, milestones, decay, period = self.lrate, self.milestones, self.lrate_decay, self.t_max
-        epochs = range(len(plan.rates))
-        if self.scheduler == "steplr":
-            return replace(plan, rates=[lr * decay ** sum(end <= epoch for end in milestones) for epoch in epochs])
-        return replace(plan, rates=[self.rate(lr, epoch, period or len(epochs)) for epoch in epochs])
+            return self.first_plan(self.init_epoch)
+        later = self.model_copy(update={"init_milestones": self.milestones, "init_lr_decay": self.lrate_decay})
+        plan = self.plan(self.epochs, self.lrate)
+        epochs = len(plan.rates)
+        return replace(plan, rates=[later.rate(self.lrate, epoch, self.t_max or epochs) for epoch in range(epochs)])
 
 
 class RehearsalLearner(base.Learner):
@@ -79,7 +77,6 @@ class RehearsalLearner(base.Learner):
         """Train on the task's images and the memory's, shuffled together."""
         ids = np.concatenate([task.ids, self.memory.ids.numpy(force=True)])
         train(self, replace(task, ids=ids), parameters, objective, plan)
-        self.requires_grad_(False)  # frozen layers have the faster kernel
 
     def remember(self, task: Task) -> None:
         """Later images of a known class compete with those that it has stored."""
@@ -114,8 +111,3 @@ def grown_linear(width: int, n_classes: int, old: nn.Linear | None = None) -> nn
 def among_all(logits: Tensor, batch: Batch, penalty: Tensor | float = 0.0) -> Step:
     """Cross-entropy among all classes so far."""
     return Step(F.cross_entropy(logits, batch.labels) + penalty, logits.argmax(1) == batch.labels)
-
-
-def distillation(logits: Tensor, teacher: Tensor, temperature: float) -> Tensor:
-    """Cross-entropy to the teacher's softened logits [B, K], on the first K columns. PILOT has no factor T²."""
-    return F.cross_entropy(logits[:, : teacher.shape[1]] / temperature, (teacher / temperature).softmax(1))

@@ -1,28 +1,40 @@
-"""The keys of a method that may train its first task and its later ones differently, as EASE and CL-LoRA do."""
+"""The keys of methods that may train their first task and their later ones differently."""
 
 from collections.abc import Mapping
-from typing import Any, Literal, Self
+from typing import Any, ClassVar, Self
 
 from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
 from hcsoinn.models.training import Plan, TrainingSettings
 
 
-class ScheduleSettings(TrainingSettings):
-    init_epochs: NonNegativeInt = 20
-    # For the tasks after the first, but only where init_cls differs from increment. 0 means the `init_` value.
-    later_epochs: NonNegativeInt = 0
-    later_lr: NonNegativeFloat = 0.0
+class StepSettings(TrainingSettings):
+    """Adds the scheduler `steplr`, which multiplies the rate by a decay after each milestone epoch."""
 
-    scheduler: Literal["cosine", "constant", "steplr"] = "cosine"  # type: ignore[assignment]
-    init_milestones: list[PositiveInt] | None = None  # steplr, in every task: the epochs after which the rate drops
+    init_milestones: list[PositiveInt] | None = None
     init_lr_decay: PositiveFloat = 0.1
+
+    schedulers: ClassVar = (*TrainingSettings.schedulers, "steplr")
 
     @model_validator(mode="after")
     def _check_milestones(self) -> Self:
         if self.scheduler == "steplr" and self.init_milestones is None:
             raise ValueError("scheduler: steplr needs init_milestones")
         return self
+
+    def rate(self, lr: float, epoch: int, epochs: int) -> float:
+        if self.scheduler == "steplr":
+            return lr * self.init_lr_decay ** sum(milestone <= epoch for milestone in self.init_milestones or ())
+        return super().rate(lr, epoch, epochs)
+
+
+class ScheduleSettings(StepSettings):
+    """The schedule of EASE and CL-LoRA. `init_milestones` and `init_lr_decay` serve every task."""
+
+    init_epochs: NonNegativeInt = 20
+    # For the tasks after the first, but only where init_cls differs from increment. 0 means the `init_` value.
+    later_epochs: NonNegativeInt = 0
+    later_lr: NonNegativeFloat = 0.0
 
     @classmethod
     def parse(cls, keys: Mapping[str, Any]) -> tuple[Self, list[str]]:
@@ -34,11 +46,7 @@ class ScheduleSettings(TrainingSettings):
         return settings, ignored
 
     def task_plan(self, task: int) -> Plan:
-        if task == 0 or self.init_cls == self.increment:
-            return self.plan(self.init_epochs, self.init_lr)
-        return self.plan(self.later_epochs or self.init_epochs, self.later_lr or self.init_lr)
-
-    def rate(self, lr: float, epoch: int, epochs: int) -> float:
-        if self.scheduler == "steplr":
-            return lr * self.init_lr_decay ** sum(milestone <= epoch for milestone in self.init_milestones or ())
-        return super().rate(lr, epoch, epochs)
+        epochs, lr = self.init_epochs, self.init_lr
+        if task > 0 and self.init_cls != self.increment:
+            epochs, lr = self.later_epochs or epochs, self.later_lr or lr
+        return self.plan(epochs, lr)

@@ -9,15 +9,7 @@ from functools import partial
 from typing import Annotated, ClassVar, Self
 
 import torch
-from pydantic import (
-    Field,
-    NonNegativeFloat,
-    NonNegativeInt,
-    PositiveFloat,
-    PositiveInt,
-    field_validator,
-    model_validator,
-)
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 from torch import Tensor, nn
 
 from hcsoinn.backbone.sema import Descriptor, Expert, Mixture, plain_adapter
@@ -25,9 +17,8 @@ from hcsoinn.backbone.vit import Hook, ViT
 from hcsoinn.models import base
 from hcsoinn.models.linear_head import LinearHeadSettings
 from hcsoinn.models.task import Batch, Task
-from hcsoinn.models.training import Step, classification, train
+from hcsoinn.models.training import AdamAsAdamW, Step, classification, train
 from hcsoinn.utils import team
-from hcsoinn.utils.errors import UserError
 from hcsoinn.utils.report.log import log, progress
 
 
@@ -35,6 +26,7 @@ class Settings(LinearHeadSettings):
     batch_size: PositiveInt = 32
     func_epoch: NonNegativeInt = 5
     init_lr: PositiveFloat = 0.005
+    optimizer: AdamAsAdamW = "sgd"
     ffn_num: PositiveInt = 16  # an adapter's rank
 
     rd_epoch: PositiveInt = 20
@@ -49,11 +41,6 @@ class Settings(LinearHeadSettings):
 
     inert: ClassVar = {"ffn_adapter_type", "vpt_type", "prompt_token_num"}
 
-    @field_validator("optimizer")
-    @classmethod
-    def _adam_as_published(cls, name: str) -> str:
-        return "adamw" if name == "adam" else name
-
     @model_validator(mode="after")
     def _check_blocks(self) -> Self:
         if self.adapt_start_layer > self.adapt_end_layer:
@@ -66,8 +53,7 @@ class Learner(base.Learner):
 
     def __init__(self, settings: Settings, backbone: ViT, n_tasks: int) -> None:
         super().__init__(settings, backbone, n_tasks)
-        if settings.adapt_end_layer >= backbone.depth:
-            raise UserError(f"adapt_end_layer: the last block is {backbone.depth - 1}")
+        backbone.check_blocks("adapt_end_layer", [settings.adapt_end_layer])
         growing = range(settings.adapt_start_layer, settings.adapt_end_layer + 1)
         make_expert = partial(Expert, backbone.width, settings.ffn_num, settings.rd_dim)
         self.mixtures = {block: Mixture(make_expert) for block in growing}

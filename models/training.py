@@ -5,13 +5,14 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import partial
 from itertools import islice
-from typing import Literal
+from typing import Annotated, ClassVar, Literal
 
 import torch
 import torch.nn.functional as F
-from pydantic import NonNegativeFloat, PositiveFloat, PositiveInt, ValidationInfo, field_validator
+from pydantic import AfterValidator, NonNegativeFloat, PositiveFloat, PositiveInt, ValidationInfo, field_validator
 from torch import Tensor, nn
 
+from hcsoinn.convs.linears import CosineLinear
 from hcsoinn.models.base import Learner
 from hcsoinn.models.settings import Settings
 from hcsoinn.models.task import Batch, Task
@@ -25,6 +26,9 @@ OPTIMIZERS: dict[str, Callable[..., torch.optim.Optimizer]] = {
     "adam": torch.optim.Adam,
     "adamw": torch.optim.AdamW,
 }
+Optimizer = Literal["sgd", "adam", "adamw"]
+# For a method whose published code builds AdamW when its config says "adam".
+AdamAsAdamW = Annotated[Optimizer, AfterValidator(lambda name: "adamw" if name == "adam" else name)]
 
 
 @dataclass(frozen=True)
@@ -45,8 +49,17 @@ class TrainingSettings(Settings):
     init_lr: PositiveFloat = 0.01
     min_lr: NonNegativeFloat = 0.0
     weight_decay: NonNegativeFloat = 5e-4
-    optimizer: Literal["sgd", "adam", "adamw"] = "sgd"
-    scheduler: Literal["cosine", "constant"] = "cosine"
+    optimizer: Optimizer = "sgd"
+    scheduler: str = "cosine"
+
+    schedulers: ClassVar[tuple[str, ...]] = ("cosine", "constant")
+
+    @field_validator("scheduler")
+    @classmethod
+    def _known_scheduler(cls, name: str) -> str:
+        if name not in cls.schedulers:
+            raise ValueError(f"expected one of {', '.join(cls.schedulers)}, got {name!r}")
+        return name
 
     @field_validator("min_lr", "weight_decay", mode="before")
     @classmethod
@@ -79,6 +92,14 @@ def classification(logits: Tensor, batch: Batch, task: Task, penalty: Tensor | f
     return Step(F.cross_entropy(logits, targets) + penalty, logits.argmax(1) == targets)
 
 
+def distillation(logits: Tensor, teacher: Tensor, temperature: float) -> Tensor:
+    """Cross-entropy to the teacher's softened logits [B, K], on the first K columns.
+
+    As published, there is no factor T², and the teacher is not detached.
+    """
+    return F.cross_entropy(logits[:, : teacher.shape[1]] / temperature, (teacher / temperature).softmax(1))
+
+
 def gradients(loss: Tensor, parameters: list[nn.Parameter], retain_graph: bool = False) -> Gradients:
     """A parameter that the loss does not reach is absent, so it gets neither decay nor momentum."""
     found = torch.autograd.grad(loss, parameters, retain_graph=retain_graph, allow_unused=True)
@@ -93,6 +114,7 @@ def train(
     learner.requires_grad_(False).train()
     for parameter in trained:
         parameter.requires_grad_(True)
+    log.debug(f"Trainable params: {sum(parameter.numel() for parameter in trained)}")
     optimizer = OPTIMIZERS[plan.optimizer](trained, weight_decay=plan.weight_decay)
 
     steps = len(task.ids) / plan.batch_size
@@ -122,4 +144,19 @@ def train(
     next(batches, None)  # ends the bar and the workers
     torch.set_rng_state(team.agreed(torch.get_rng_state()))  # a method's own draws may have parted the processes
     optimizer.zero_grad()
-    learner.eval()
+    learner.requires_grad_(False).eval()  # frozen layers have the faster kernel
+
+
+def throwaway_head(learner: Learner, task: Task) -> CosineLinear:
+    """A cosine layer over the task's classes, for a method that trains through it and then scores by class means."""
+    return CosineLinear(learner.backbone.width, len(task.classes)).to(task.loader.machine.device)
+
+
+def train_tuner(learner: Learner, task: Task, tuner: nn.Module, plan: Plan) -> None:
+    """Train a module that turns the frozen ViT and images into features [B, D], through a throwaway head."""
+    head = throwaway_head(learner, task)
+
+    def objective(batch: Batch) -> Step:
+        return classification(head(tuner(learner.backbone, batch.images)), batch, task)
+
+    train(learner, task, [*tuner.parameters(), *head.parameters()], objective, plan)

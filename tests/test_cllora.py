@@ -137,7 +137,7 @@ def test_a_batch_takes_a_reassigned_distillation_step_and_then_a_classification_
 
     task = Task(2, range(3, 6), stream.data.train.ids_of(range(1)), stream.train.loader, None, ours.backbone)
     with (
-        patch.object(cllora, "CosineLinear", return_value=head),
+        patch.object(cllora, "throwaway_head", return_value=head),
         patch.object(Task, "augmented", return_value=[batch] * 3),
     ):
         ours.fit(task)

@@ -1,6 +1,7 @@
 """Looking inside a task: what trains, on which batches, and whether a restored learner is the same one."""
 
 from contextlib import ExitStack
+from copy import deepcopy
 from types import SimpleNamespace
 from unittest.mock import patch
 
@@ -37,9 +38,7 @@ def watch_task(stream):
 def assert_restores(keys, model_name, **changes):
     """A learner rebuilt from its state after two tasks scores, and learns the third, as the original does."""
     original, copy = Stream(keys, model_name, **changes).learn(2), Stream(keys, model_name, **changes, use_ncm=False)
-    for classes in original.learner.tasks:
-        copy.pipeline.grow(classes)
-    copy.learner.load_state_dict(original.learner.state_dict())
+    copy.pipeline.restore(original.learner.tasks, deepcopy(original.pipeline.state()))
     assert torch.equal(copy.embed(), original.embed())
     assert torch.equal(copy.learner.scores(copy.embed()), original.learner.scores(original.embed()))
     assert_close(copy.learn().learned(), original.learn().learned(), atol=0, rtol=0)
