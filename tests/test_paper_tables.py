@@ -35,6 +35,10 @@ def test_as_published_asks_for_the_published_faults():
         run = Run("inr", "dualprompt")
         run.configure(Recipe({}, quick=False, as_published=as_published))
         assert (run.settings.batchwise_prompt, run.settings.tuned_epoch) == (as_published, 10)
+        for dataset in ("cifar", "cub", "inr"):
+            run = Run(dataset, "aper_adapter")
+            run.configure(Recipe({}, quick=False, as_published=as_published))
+            assert run.settings.hcsoinn_soinn_max_iter == (3 if as_published else 1)
 
 
 def test_the_papers_figures_agree_from_table_to_table():
