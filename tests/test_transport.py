@@ -1,5 +1,7 @@
 """Following a drift without stored images, alone and as the heads of a run."""
 
+import shlex
+
 import numpy as np
 import pytest
 import torch
@@ -9,10 +11,12 @@ from sklearn.linear_model import Ridge
 
 from hcsoinn import HCSOINN, STAR
 from hcsoinn.models.embedding import Embedder
+from hcsoinn.models.factory import make_settings
 from hcsoinn.utils import hcsoinn
+from hcsoinn.utils.errors import UserError
 from hcsoinn.utils.herding import herd
 from hcsoinn.utils.topology.transport import RIDGES, cross_validate
-from tests.helpers import Stream
+from tests.helpers import ROOT, Stream
 from tests.test_whitening import blobs
 
 X, y = blobs([40] * 8)
@@ -192,3 +196,29 @@ def test_the_heads_of_a_run_build_each_class_once(tiny, monkeypatch):
 )
 def test_either_pair_of_heads_can_be_left_out(tiny, switch, names):
     assert list(Stream(tiny, "coda_hcsoinn", **{switch: False}).pipeline.heads) == ["FC", "NCM", *names]
+
+
+@pytest.mark.parametrize(
+    ("keys", "cause"),
+    [
+        ({"use_paper_head": False, "use_whitening": False}, "use_hc_soinn: it needs"),
+        ({"use_paper_head": False, "use_hc_soinn_fc_fusion": True}, "needs use_paper_head"),
+        ({"star_anchors_per_class": 0}, "star_anchors_per_class"),
+        ({"rivals": ["KLDA"]}, "'RanPAC', 'SLDA' or 'FeCAM'"),
+    ],
+)
+def test_keys_that_cannot_be_met_are_refused(keys, cause):
+    with pytest.raises(UserError, match=cause):
+        make_settings({"model_name": "coda_hcsoinn", **keys})
+
+
+def test_the_keys_of_the_manual_reach_the_heads(tiny, cli):
+    page = (ROOT / "docs" / "whitening.md").read_text(encoding="utf-8")
+    (command,) = [shlex.split(line)[2:] for line in page.splitlines() if line.startswith("python main.py --config")]
+    command[1] = ROOT / command[1]
+    status, output, _ = cli(*command, "--dry-run")
+    assert status == 0
+    assert '"RanPAC"' in output
+    heads = Stream(tiny, "coda_hcsoinn", hcsoinn_w_alpha=0.3).pipeline.heads
+    assert heads["HC-SOINN-W"].classifier.alpha == 0.3
+    assert Stream(tiny, "coda_hcsoinn").settings.hcsoinn_w_alpha == hcsoinn.ALPHA
