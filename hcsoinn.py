@@ -12,11 +12,11 @@ __version__ = "0.1.0"
 __all__ = ["HCSOINN", "STAR", "load"]
 
 if TYPE_CHECKING:
-    from hcsoinn.models.model import load
+    from hcsoinn.models.saved.model import load
     from hcsoinn.utils.hcsoinn import HCSOINN
     from hcsoinn.utils.star import STAR
 
-_HOMES = {"HCSOINN": "hcsoinn.utils.hcsoinn", "STAR": "hcsoinn.utils.star", "load": "hcsoinn.models.model"}
+_HOMES = {"HCSOINN": "hcsoinn.utils.hcsoinn", "STAR": "hcsoinn.utils.star", "load": "hcsoinn.models.saved.model"}
 
 
 def __getattr__(name: str) -> Any:

@@ -14,7 +14,7 @@ from hcsoinn.utils.config.files import read_config, read_overrides
 from hcsoinn.utils.errors import UserError
 
 if TYPE_CHECKING:
-    from hcsoinn.models.model import Model
+    from hcsoinn.models.saved.model import Model
     from hcsoinn.models.settings import Settings
     from hcsoinn.utils.machine import Machine
 
@@ -60,7 +60,7 @@ def positive(text: str) -> int:
 def load_model(args: argparse.Namespace) -> "Model":
     changes = read_overrides(args.set)
 
-    from hcsoinn.models.model import load
+    from hcsoinn.models.saved.model import load
 
     return load(args.model, args.head, args.device, changes)
 
@@ -125,7 +125,7 @@ def learn(argv: list[str]) -> None:
     args = parser.parse_args(argv)
     keys = (read_config(args.config) if args.config else {}) | read_overrides(args.set)
 
-    from hcsoinn.models.teaching import Lesson
+    from hcsoinn.models.saved.teaching import Lesson
 
     lesson = Lesson(args.model, args.images, keys)
     lesson.teach(choose_machine(args, lesson.settings, lesson.ignored))
@@ -140,7 +140,7 @@ def predict(argv: list[str]) -> int:
     parser.add_argument("--csv", type=Path, metavar="FILE", help="write path,rank,label,score in place of the table")
     args = parser.parse_intermixed_args(argv)
 
-    from hcsoinn.models.inference import predict_files
+    from hcsoinn.models.saved.inference import predict_files
 
     return 0 if predict_files(load_model(args), args.images, args.top_k, args.csv) else 2
 
@@ -153,7 +153,7 @@ def evaluate(argv: list[str]) -> None:
     parser.add_argument("--plot", type=Path, default="confusion.png", metavar="FILE", help="default: %(default)s")
     args = parser.parse_args(argv)
 
-    from hcsoinn.models.inference import evaluate_files
+    from hcsoinn.models.saved.inference import evaluate_files
 
     evaluate_files(load_model(args), args.images, args.plot)
 

@@ -13,8 +13,8 @@ from easydict import EasyDict
 from hcsoinn.convs.extractor import Extractor
 from hcsoinn.models import factory
 from hcsoinn.models.embedding import Embedder
-from hcsoinn.models.model import Model
 from hcsoinn.models.pipeline import Pipeline
+from hcsoinn.models.saved.model import Model
 from hcsoinn.models.settings import Settings
 from hcsoinn.models.watcher import Watcher
 from hcsoinn.utils import store, team

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from hcsoinn.models.base import Learner
 from hcsoinn.models.embedding import Embedder
-from hcsoinn.models.lineup import make_heads
+from hcsoinn.models.heads.lineup import make_heads
 from hcsoinn.models.task import Task
 from hcsoinn.utils.machine import Stopwatch
 from hcsoinn.utils.report.log import log

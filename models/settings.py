@@ -6,7 +6,7 @@ from typing import Annotated, Any, ClassVar, Literal
 from pydantic import Field, PositiveInt, ValidationInfo, field_validator
 
 from hcsoinn.backbone.checkpoints import IN1K, resolve_checkpoint
-from hcsoinn.models.head_settings import HeadSettings
+from hcsoinn.models.heads.settings import HeadSettings
 from hcsoinn.utils.config.schema import Schema
 from hcsoinn.utils.data.catalogue import PILOT_SETS, is_feature_file, resolve_dataset
 from hcsoinn.utils.machine import device_name

@@ -19,7 +19,7 @@ import torch
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
 from hcsoinn import HCSOINN
-from hcsoinn.models.heads import Restorable
+from hcsoinn.models.heads.base import Restorable
 from hcsoinn.utils.data.catalogue import load_dataset
 from hcsoinn.utils.data.dataset import Dataset
 from hcsoinn.utils.data.tasks import arrange, class_order, split_classes

@@ -10,7 +10,7 @@ from torch.testing import assert_close
 
 from hcsoinn.convs.kac import KAC
 from hcsoinn.models.factory import make_settings
-from hcsoinn.models.fusion import FusionHead
+from hcsoinn.models.heads.fusion import FusionHead
 from hcsoinn.utils.errors import UserError
 from tests.helpers import Stream
 from tests.watching import assert_restores, watch_task

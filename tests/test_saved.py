@@ -14,10 +14,10 @@ import torch
 from numpy.testing import assert_allclose, assert_array_equal
 
 from hcsoinn import load
-from hcsoinn.models import teaching
 from hcsoinn.models.factory import method_names
-from hcsoinn.models.model import Model
 from hcsoinn.models.pipeline import Pipeline
+from hcsoinn.models.saved import teaching
+from hcsoinn.models.saved.model import Model
 from hcsoinn.utils import store
 from tests import processes
 from tests.helpers import ROOT, as_options, contents, copy_classes, needs_cuda, write_config

@@ -20,8 +20,8 @@ from torch import nn
 from hcsoinn.backbone.checkpoints import IN1K
 from hcsoinn.convs.extractor import Extractor
 from hcsoinn.models import factory
-from hcsoinn.models.model import Model
-from hcsoinn.models.teaching import FROZEN, PLANNED_TASKS, Lesson
+from hcsoinn.models.saved.model import Model
+from hcsoinn.models.saved.teaching import FROZEN, PLANNED_TASKS, Lesson
 from hcsoinn.utils.data.dataset import FINGERPRINT_BYTES, Split
 from hcsoinn.utils.data.loader import Loader
 from hcsoinn.utils.machine import Machine

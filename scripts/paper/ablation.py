@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from hcsoinn.models.fusion import FusionHead
+from hcsoinn.models.heads.fusion import FusionHead
 from hcsoinn.models.pipeline import Pipeline
 from hcsoinn.models.watcher import Watcher
 

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from hcsoinn.models.base import Learner
-from hcsoinn.models.heads import Head
+from hcsoinn.models.heads.base import Head
 from hcsoinn.models.task import Task
 from hcsoinn.utils.ncm import NCM, cosines
 from hcsoinn.utils.state import State

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from hcsoinn.models.embedding import BATCH_SIZE, Embedder
-from hcsoinn.models.heads import Head
-from hcsoinn.models.lineup import make_heads
+from hcsoinn.models.heads.base import Head
+from hcsoinn.models.heads.lineup import make_heads
 from hcsoinn.models.pipeline import Pipeline
 from hcsoinn.models.task import Batch, Task
 from hcsoinn.models.watcher import Watcher

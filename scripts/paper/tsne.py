@@ -11,7 +11,7 @@ from matplotlib.lines import Line2D
 from sklearn.manifold import TSNE
 
 from hcsoinn.models.embedding import Embedder
-from hcsoinn.models.plugin import TopologyHead
+from hcsoinn.models.heads.plugin import TopologyHead
 from hcsoinn.models.watcher import Watcher
 from hcsoinn.utils.data.loader import Loader
 from hcsoinn.utils.report.plots import panels

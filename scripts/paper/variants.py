@@ -3,7 +3,7 @@
 from typing import Any, cast
 
 from hcsoinn.models.base import Learner
-from hcsoinn.models.plugin import AlignedHead, Builder, TopologyHead, make_classifier
+from hcsoinn.models.heads.plugin import AlignedHead, Builder, TopologyHead, make_classifier
 
 
 class _Resettled:

@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from hcsoinn.models.heads import Head
+from hcsoinn.models.heads.base import Head
 
 
 class FusionHead(Head):

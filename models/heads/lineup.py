@@ -1,11 +1,11 @@
 """The heads that a config asks for, under the names that they have in the results."""
 
 from hcsoinn.models.base import Learner
-from hcsoinn.models.fusion import FusionHead
-from hcsoinn.models.heads import FeatureHead, Head, OwnHead, RivalHead
-from hcsoinn.models.neighbours import NeighbourHead, UpperBoundHead
-from hcsoinn.models.plugin import AlignedHead, Builder, TopologyHead
-from hcsoinn.models.whitened import WhitenedHead
+from hcsoinn.models.heads.base import FeatureHead, Head, OwnHead, RivalHead
+from hcsoinn.models.heads.fusion import FusionHead
+from hcsoinn.models.heads.neighbours import NeighbourHead, UpperBoundHead
+from hcsoinn.models.heads.plugin import AlignedHead, Builder, TopologyHead
+from hcsoinn.models.heads.whitened import WhitenedHead
 from hcsoinn.utils.ncm import NCM
 from hcsoinn.utils.rivals import RIVALS
 

@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 
 from hcsoinn.models.base import Learner
-from hcsoinn.models.heads import RivalHead
+from hcsoinn.models.heads.base import RivalHead
 from hcsoinn.models.task import Task
 from hcsoinn.utils.knn import KNN
 from hcsoinn.utils.state import State, as_array

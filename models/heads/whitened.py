@@ -6,8 +6,8 @@ import numpy as np
 from torch import Tensor
 
 from hcsoinn.models.base import Learner
-from hcsoinn.models.heads import Head
-from hcsoinn.models.plugin import Builder, count_nodes, make_classifier
+from hcsoinn.models.heads.base import Head
+from hcsoinn.models.heads.plugin import Builder, count_nodes, make_classifier
 from hcsoinn.models.task import Task
 from hcsoinn.utils.herding import herd
 from hcsoinn.utils.state import State, as_array

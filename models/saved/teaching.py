@@ -9,7 +9,7 @@ import numpy as np
 
 from hcsoinn.models import factory
 from hcsoinn.models.base import Learner
-from hcsoinn.models.model import Model, rebuild, saved_settings
+from hcsoinn.models.saved.model import Model, rebuild, saved_settings
 from hcsoinn.models.training import TrainingSettings
 from hcsoinn.utils import store
 from hcsoinn.utils.data.catalogue import NO_DATASET

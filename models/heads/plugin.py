@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from hcsoinn.models.base import Learner
-from hcsoinn.models.heads import FeatureHead, space_name
+from hcsoinn.models.heads.base import FeatureHead, space_name
 from hcsoinn.models.settings import Settings
 from hcsoinn.models.task import Task
 from hcsoinn.utils.hcsoinn import HCSOINN

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import numpy as np
 
-from hcsoinn.models.model import Model
+from hcsoinn.models.saved.model import Model
 from hcsoinn.utils.data.folders import Search
 from hcsoinn.utils.data.images import open_image
 from hcsoinn.utils.data.labelled import as_split, read_labelled

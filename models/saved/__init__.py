@@ -1,0 +1,1 @@
+"""A model in a folder, and the commands that teach it and ask it."""
