@@ -107,10 +107,8 @@ def run(argv: list[str]) -> None:
         return
 
     from hcsoinn.trainer import Experiment
-    from hcsoinn.utils import team
 
-    machine = choose_machine(args, settings, ignored)
-    with team.joined(machine.device):
+    with choose_machine(args, settings, ignored).in_use() as machine:
         Experiment(settings, machine, args.data_root).run(args.output, args.resume)
 
 
@@ -128,7 +126,8 @@ def learn(argv: list[str]) -> None:
     from hcsoinn.models.saved.teaching import Lesson
 
     lesson = Lesson(args.model, args.images, keys)
-    lesson.teach(choose_machine(args, lesson.settings, lesson.ignored))
+    with choose_machine(args, lesson.settings, lesson.ignored).in_use() as machine:
+        lesson.teach(machine)
 
 
 def predict(argv: list[str]) -> int:
@@ -171,11 +170,9 @@ def embed(argv: list[str]) -> None:
 
     from hcsoinn.models.export import export_features
     from hcsoinn.models.factory import make_settings
-    from hcsoinn.utils import team
 
     settings, ignored = make_settings(keys)
-    machine = choose_machine(args, settings, ignored)
-    with team.joined(machine.device):
+    with choose_machine(args, settings, ignored).in_use() as machine:
         export_features(settings, machine, args.data_root, args.out)
 
 

@@ -43,6 +43,7 @@ class Experiment:
         self.config = settings.model_dump(mode="json")
         self.data = load_dataset(settings.dataset, data_root)
         n_classes = len(self.data.class_names[: settings.max_classes])
+        settings.check_classes(n_classes)
         self.tasks = split_classes(n_classes, settings.init_cls, settings.increment)
         self.digests = factory.digests(settings, self.data)
 
@@ -118,10 +119,12 @@ class Experiment:
         )
         watcher = self.watch(pipeline) if self.watch else None
         histories: dict[str, History] = defaultdict(History)
+        precisions = [self.backbone.precision]
         if model.manifest and (so_far := model.manifest.run):
             log.info(f"Resuming after task {len(learner.tasks)} of {len(self.tasks)}")
             histories |= {name: History(**history) for name, history in so_far["histories"].items()}
             pipeline.clock.seconds |= so_far["seconds"]
+            precisions = list(dict.fromkeys(so_far["precisions"] + precisions))  # the hardware may have changed
         for classes in progress(self.tasks[len(learner.tasks) :], "tasks"):
             with pipeline.clock("total"):
                 pipeline.learn(classes, train)
@@ -138,7 +141,7 @@ class Experiment:
                     model.classes = data.class_names[: classes.stop]
                     curves = {name: asdict(history) for name, history in histories.items()}
                     so_far = {"digests": self.digests, "histories": curves, "seconds": pipeline.clock.seconds}
-                    team.led(partial(model.save, data.train, so_far))
+                    team.led(partial(model.save, data.train, so_far | {"precisions": precisions}))
             latest = ", ".join(f"{name} {figure(history.top1[-1])}" for name, history in histories.items())
             log.info(f"Accuracy on {classes.stop} classes: {latest}")
 
@@ -146,7 +149,7 @@ class Experiment:
         return {
             "config": config,
             "digests": self.digests,
-            "environment": self.machine.describe() | {"precision": self.backbone.precision},
+            "environment": self.machine.describe() | {"precision": ", then ".join(precisions)},
             "data": {
                 "class_names": data.class_names,
                 "task_sizes": [len(classes) for classes in self.tasks],

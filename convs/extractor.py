@@ -30,4 +30,4 @@ class Extractor(nn.Module):
 
     def forward(self, images: Tensor) -> Tensor:
         with self.autocast(images):
-            return self.model(images).float()
+            return self.model(images).to(torch.float32, copy=True)  # a view would keep every token

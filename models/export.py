@@ -31,8 +31,9 @@ def export_features(settings: Settings, machine: Machine, data_root: Path, path:
     if is_feature_file(settings.dataset):
         raise UserError(f"{settings.dataset} holds features already")
     data = load_dataset(settings.dataset, data_root)
-    job = digest(identity(settings.model_dump(mode="json"), factory.digests(settings, data)))
+    digests = factory.digests(settings, data)
     learner = factory.make_learner(settings, factory.make_backbone(settings, machine), n_tasks=1, seed=0)
+    job = digest(identity(settings.model_dump(mode="json") | {"precision": learner.backbone.precision}, digests))
     preprocessing = factory.make_preprocessing(learner.to(machine.device).eval())
     order = np.arange(len(data.class_names))[: settings.max_classes]
     data = arrange(data, order, settings.train_per_class, settings.test_per_class)

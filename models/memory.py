@@ -22,6 +22,9 @@ class MemorySettings(Settings):
         self.quota(1)
         return self
 
+    def check_classes(self, n_classes: int) -> None:
+        self.quota(n_classes)
+
     def quota(self, n_classes: int) -> int:
         """How many images a class may keep."""
         if self.fixed_memory:

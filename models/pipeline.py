@@ -8,6 +8,7 @@ from hcsoinn.models.base import Learner
 from hcsoinn.models.embedding import Embedder
 from hcsoinn.models.heads.lineup import make_heads
 from hcsoinn.models.task import Task
+from hcsoinn.utils.errors import UserError
 from hcsoinn.utils.machine import Stopwatch
 from hcsoinn.utils.report.log import log
 from hcsoinn.utils.state import State
@@ -40,7 +41,8 @@ class Pipeline:
             self.grow(classes)
             learner.versions.update(learner.fit(task))
         with self.clock("embed training images"):
-            task.features(learner.space(task.index))
+            if not task.features(learner.space(task.index)).isfinite().all():
+                raise UserError(f"the features became NaN or infinite in task {task.index}: lower the learning rate")
         with torch.no_grad():
             learner.remember(task)
             for name, head in self.heads.items():

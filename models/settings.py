@@ -92,6 +92,9 @@ class ExperimentSettings(Schema):
 
 
 class Settings(HeadSettings, ExperimentSettings):
+    def check_classes(self, n_classes: int) -> None:
+        """Refuse, before the first task, settings that would fail by the last."""
+
     def caveats(self) -> list[str]:
         """Published faults that the config asks for by name. The results are marked with them."""
         late = self.use_hc_soinn and self.hcsoinn_late_nodes

@@ -59,10 +59,20 @@ class Machine:
             workers = min(8, max(1, (os.cpu_count() or 1) // team.local_size() - 1)) if device.type == "cuda" else 0
         return cls(device, workers, notice)
 
+    @contextmanager
+    def in_use(self) -> Iterator[Self]:
+        """Around a command's work."""
+        try:
+            with team.joined(self.device):
+                yield self
+        except torch.OutOfMemoryError:
+            raise UserError(f"{self.device} ran out of memory: lower batch_size, or share it with torchrun") from None
+
     def has_bfloat16(self) -> bool:
         """In hardware. Emulated, it is slower than float32."""
         if self.device.type == "cuda":
-            return torch.cuda.is_bf16_supported(including_emulation=False)
+            with torch.cuda.device(self.device):
+                return torch.cuda.is_bf16_supported(including_emulation=False)
         return torch.cpu._is_avx512_bf16_supported()
 
     def describe(self) -> dict[str, Any]:

@@ -83,12 +83,13 @@ class RanPAC(Rival):
             gram.addmm_(lifted.T, lifted)
             sums.addmm_(F.one_hot(own, len(sums)).T.float(), lifted)
         self.gram, self.sums = gram, sums
-        self.ridge = self._choose_ridge(features, labels)
+        floor = torch.finfo().eps * float(gram.trace())  # any smaller λ is lost in G's rounding
+        is_task = not n_known or len(self.classes) > n_known + 1  # a few more images, or one class, cannot choose λ
+        self.ridge = self._choose_ridge(features, labels, floor) if is_task else self.ridge.clamp(min=floor)
 
-    def _choose_ridge(self, features: Tensor, labels: Tensor) -> Tensor:
+    def _choose_ridge(self, features: Tensor, labels: Tensor, floor: float) -> Tensor:
         """The λ of least squared error on a fifth of these samples. One decomposition of the rest serves every λ."""
-        ridges = torch.logspace(-8, 8, 17, dtype=torch.float64, device=features.device)
-        ridges = ridges.clamp(min=torch.finfo().eps * float(self.gram.trace()))  # any less is lost in G's rounding
+        ridges = torch.logspace(-8, 8, 17, dtype=torch.float64, device=features.device).clamp(min=floor)
         order = torch.randperm(len(labels), generator=torch.Generator().manual_seed(0))[:TRIAL]
         lifted, targets = self.lift(features[order]).double(), F.one_hot(labels.unique(return_inverse=True)[1])[order]
         fit, held = slice(int(0.8 * len(order))), slice(int(0.8 * len(order)), None)

@@ -194,7 +194,7 @@ def load(
     settings, _ = saved_settings(saved, changes or {})
     machine = Machine.choose(settings.device, device)
     # Building a learner seeds PyTorch, which is the caller's to do.
-    with torch.random.fork_rng(devices=[machine.device] if machine.device.type == "cuda" else []):
+    with torch.random.fork_rng(devices=range(torch.cuda.device_count()) if machine.device.type == "cuda" else []):
         model = rebuild(saved, settings, machine)
     if head and head not in model.pipeline.heads:
         raise UserError(f"{folder} has no head {head!r}; it has {', '.join(model.pipeline.heads)}")

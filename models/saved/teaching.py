@@ -89,6 +89,7 @@ class Lesson:
         self._log_relabelled(model, given.take(np.flatnonzero(~is_new)), [*compress(fingerprints, ~is_new)])
 
         new = given.take(np.flatnonzero(is_new))
+        _log_ambiguous(new, [*compress(fingerprints, is_new)])
         kept = np.union1d(np.arange(len(model.classes)), new.labels)  # a new class needs a new image
         new = replace(new, labels=np.searchsorted(kept, new.labels))
         return new, [*compress(fingerprints, is_new)], [names[label] for label in kept]
@@ -119,3 +120,10 @@ class Lesson:
                 f"{model.head} learns only by training, so more images of known classes change only other heads."
             )
         return images.loader.split
+
+
+def _log_ambiguous(images: Split, fingerprints: list[bytes]) -> None:
+    first: dict[bytes, int] = {}
+    for row, fingerprint in enumerate(fingerprints):
+        if images.labels[twin := first.setdefault(fingerprint, row)] != images.labels[row]:
+            log.warning(f"{images.items[row]} is a copy of {images.items[twin]}, and is learned in both classes")

@@ -79,7 +79,7 @@ class Run:
         path = SHIPPED / DATASETS[self.dataset].folder / f"{METHODS[self.method].config}.json"
         published = SHIPPED / "paper" / path.relative_to(SHIPPED)
         path = published if recipe.as_published and published.exists() else path
-        keys = read_config(str(path)) | self.keys
+        keys = read_config(str(path)) | self.keys | ({"precision": "float32"} if recipe.as_published else {})
         try:
             self.settings, _ = make_settings({**(quick(keys) if recipe.quick else keys), **recipe.overrides})
         except UserError as error:
@@ -121,6 +121,8 @@ class Run:
         values = self.settings.model_dump(mode="json")
         changes = [f"{key}={Path(str(values[key])).name}" for key in self.changed if key not in limits]
         notes = [*self.seeds[0].notes, *[f"Changed: {', '.join(changes)}"] * bool(changes), *self._other_data()]
+        if self.comparable and (precision := self.seeds[0].environment.precision) != "float32":
+            notes.append(f"The backbone ran in {precision}, and the paper's in float32")
         return notes + ["Not the paper's experiment, so not set against its figures"] * (not self.comparable)
 
     def _other_data(self) -> list[str]:

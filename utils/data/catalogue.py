@@ -12,9 +12,8 @@ from torchvision.datasets import CIFAR10, CIFAR100
 from hcsoinn.utils import team
 from hcsoinn.utils.data.dataset import Dataset, Split
 from hcsoinn.utils.data.features import read_features
-from hcsoinn.utils.data.folders import find_splits
-from hcsoinn.utils.data.images import check_images, open_image
-from hcsoinn.utils.data.labelled import read_dataset
+from hcsoinn.utils.data.images import open_image
+from hcsoinn.utils.data.labelled import as_dataset, read_dataset, read_labelled
 from hcsoinn.utils.data.tasks import arrange
 from hcsoinn.utils.errors import UserError, first_line, suggest
 
@@ -69,20 +68,17 @@ def load_dataset(dataset: str, root: Path) -> Dataset:
     path = Path(dataset)
     if not path.exists():
         raise UserError(f"dataset: {path} does not exist")
-    if is_feature_file(dataset):
-        return read_features(path)
-    data = read_dataset(path, open_image)
-    check_images([*data.train.items, *data.test.items])
-    return data
+    return read_features(path) if is_feature_file(dataset) else read_dataset(path)
 
 
 def _pilot_set(name: str, root: Path) -> Dataset:
     named = PILOT_SETS[name]
     for folder in named.folders:
         if (root / folder / "train").is_dir():
-            if find_splits(root / folder)[1] is None:  # a split of our own would pass for the published one
+            training, testing = read_labelled(root / folder)
+            if testing is None:  # a split of our own would pass for the published one
                 raise UserError(f"dataset: {root / folder} has train/ but no test/ beside it")
-            data = read_dataset(root / folder, partial(open_image, as_pilot=True))
+            data = as_dataset(root / folder, training, testing, partial(open_image, as_pilot=True))
             # PILOT defines no subset of ImageNet: unshuffled, it takes the first 100 classes.
             return arrange(data, np.arange(len(data.class_names))[:100]) if name == "imagenet100" else data
     if named.archive is None:

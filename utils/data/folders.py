@@ -85,4 +85,10 @@ def find_splits(folder: Path) -> tuple[Path, Path | None]:
     """Where the training classes are, and the test classes if there are any. Beside others, `train` is a class."""
     children = {name.lower(): folder / name for name in listing(folder)[0]}
     train, test = (next(filter(None, map(children.get, names)), None) for names in (TRAIN_NAMES, TEST_NAMES))
-    return (train, test) if train and (test or len(children) == 1) else (folder, None)
+    if train and (test or len(children) == 1):
+        return train, test
+    if train and not any(map(is_image, (inside := listing(train))[1])):
+        for other in children.values():
+            if other != train and set(inside[0]) & set(listing(other)[0]):
+                raise UserError(f"{folder}: {other.name} may be a class or a split; name it test, or give {train}")
+    return folder, None

@@ -8,8 +8,10 @@ from PIL import Image
 
 from hcsoinn.utils.data.dataset import Dataset, Split
 from hcsoinn.utils.data.folders import Classes, find_classes, find_splits
+from hcsoinn.utils.data.images import check_images, open_image
 from hcsoinn.utils.data.label_file import is_label_file, read_label_file
 from hcsoinn.utils.errors import UserError
+from hcsoinn.utils.files import file_digest
 from hcsoinn.utils.report.log import log
 
 TEST_SHARE = 0.2  # of each class, where the images come unsplit
@@ -27,12 +29,33 @@ def read_labelled(source: Path) -> tuple[Classes, Classes | None]:
     raise UserError(f"{source}: expected a folder of <class>/<image>.jpg, or a CSV of path,label")
 
 
-def read_dataset(source: Path, open_image: Callable[[str], Image.Image]) -> Dataset:
-    """A class may have no test images."""
+def read_dataset(source: Path) -> Dataset:
+    """The user's own images, each checked. No test image is a copy of a training image."""
     train, test = read_labelled(source)
+    paths = [path for classes in (train, test or {}) for images in classes.values() for path in images]
+    check_images(paths)
+    content = {path: file_digest(path) for path in paths}
     if test is None:
-        train, test = hold_out(train)
+        firsts = {content[path]: path for path in reversed(paths)}
+        train, test = hold_out(_without(train, [path for path in paths if firsts[content[path]] != path], "other"))
         log.info(f"{source} has no test split, so {TEST_SHARE:.0%} of each class is held out")
+    else:
+        learned = {content[path] for images in train.values() for path in images}
+        copies = [path for images in test.values() for path in images if content[path] in learned]
+        if not (test := _without(test, copies, "training")):
+            raise UserError(f"{source}: every test image is a copy of a training image")
+    return as_dataset(source, train, test, open_image)
+
+
+def _without(classes: Classes, copies: list[str], kind: str) -> Classes:
+    if copies:
+        log.warning(f"Copies of {kind} images are left out: {len(copies)}, such as {copies[0]}")
+    gone = set(copies)
+    return {name: kept for name, images in classes.items() if (kept := [path for path in images if path not in gone])}
+
+
+def as_dataset(source: Path, train: Classes, test: Classes, open_image: Callable[[str], Image.Image]) -> Dataset:
+    """A class may have no test images."""
     if not test:
         raise UserError(f"{source}: every class has a single image, so none is left to test on")
     if strangers := [name for name in test if name not in train]:
