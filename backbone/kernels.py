@@ -1,9 +1,17 @@
-"""Float32 products through oneDNN. PyTorch sends them to MKL, which runs at half the speed on AMD's CPUs."""
+"""Products through oneDNN where PyTorch would send them to MKL, which runs at half the speed on AMD's CPUs."""
 
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
+
+
+def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    """softmax(q kᵀ / √d) v. The fused kernel, except that on a CPU its bfloat16 backward pass is three times slower."""
+    if k.is_cpu and k.dtype == torch.bfloat16 and k.requires_grad:
+        return ((q * q.shape[-1] ** -0.5) @ k.mT).softmax(-1) @ v
+    return F.scaled_dot_product_attention(q, k, v)
 
 
 def use_onednn(model: nn.Module) -> None:

@@ -8,11 +8,10 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from timm.models.vision_transformer import Block, VisionTransformer
 from torch import Tensor, nn
 
-from hcsoinn.backbone.kernels import use_onednn
+from hcsoinn.backbone.kernels import attend, use_onednn
 from hcsoinn.convs.extractor import Extractor
 from hcsoinn.utils.errors import UserError
 
@@ -95,4 +94,4 @@ def _attention(attn: Any, x: Tensor, hook: Hook, queries: int | None) -> Tensor:
     if hook.prefix is not None:
         k, v = (torch.cat([rows.to(own.dtype), own], dim=1) for rows, own in zip(hook.prefix, (k, v), strict=True))
     q, k, v = (t.unflatten(2, (attn.num_heads, -1)).transpose(1, 2) for t in (q[:, :queries], k, v))  # [B, H, N, d]
-    return attn.proj(F.scaled_dot_product_attention(q, k, v).transpose(1, 2).flatten(2))
+    return attn.proj(attend(q, k, v).transpose(1, 2).flatten(2))

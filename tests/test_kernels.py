@@ -5,7 +5,7 @@ import torch
 from torch import nn
 from torch.testing import assert_close
 
-from hcsoinn.backbone.kernels import use_onednn
+from hcsoinn.backbone.kernels import attend, use_onednn
 
 
 @pytest.mark.parametrize("trains", [False, True])
@@ -20,3 +20,10 @@ def test_outputs_and_gradients_are_those_of_stock_linear_layers(shape, trains):
         found.append([out, *torch.autograd.grad(out.sum(), [x, *(p for p in model.parameters() if trains)])])
     assert_close(*found)
     assert_close(ours.state_dict(), stock.state_dict(), atol=0, rtol=0)
+
+
+def test_attention_in_bfloat16_trains_as_the_fused_kernel_does_in_float32():
+    torch.manual_seed(0)
+    inputs = [torch.randn(2, 3, rows, 16, requires_grad=True) for rows in (5, 9, 9)]
+    outputs = [attend(*(x.bfloat16() for x in inputs)).float(), nn.functional.scaled_dot_product_attention(*inputs)]
+    assert_close(*([out, *torch.autograd.grad(out.square().sum(), inputs)] for out in outputs), atol=0.06, rtol=0.03)
