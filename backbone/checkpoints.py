@@ -1,11 +1,13 @@
-"""Pre-trained weights, by PILOT's names or timm's, from the hub or a local file."""
+"""Pre-trained weights, by PILOT's names or timm's, from the hub or a local file.
+
+timm is imported where it is used, here and elsewhere, so that checking a config does not wait seconds for it.
+"""
 
 import re
 from functools import cache
 from pathlib import Path
 from typing import Any
 
-import timm
 import torch
 from torch import nn
 
@@ -27,6 +29,10 @@ def resolve_checkpoint(name: str) -> str:
     """The tagged timm name that `backbone_type` means."""
     if pilot := PILOT_NAME.fullmatch(name.lower()):
         return IN21K if pilot["in21k"] else IN1K
+    if name in (IN1K, IN21K, TINY):
+        return name
+    import timm
+
     known = timm.list_pretrained()
     if name in known:
         return name
@@ -59,6 +65,8 @@ def feature_width(model: Any, image_size: int | None) -> int:
 
 
 def _from_hub(name: str) -> nn.Module:
+    import timm
+
     try:
         return timm.create_model(name, pretrained=True, num_classes=0)
     except Exception as error:  # the hub's client raises its own types and those of its HTTP library
@@ -67,6 +75,8 @@ def _from_hub(name: str) -> nn.Module:
 
 
 def _from_file(name: str, weights: str) -> nn.Module:
+    import timm
+
     model = timm.create_model(name, num_classes=0)
     try:  # not strict, as the file may hold a classifier too
         report = timm.models.load_checkpoint(model, weights, strict=False, weights_only=True)

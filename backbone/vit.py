@@ -5,14 +5,16 @@ Hooks are arguments and not state, so one copy of the weights serves the plain p
 
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
-from timm.models.vision_transformer import Block, VisionTransformer
 from torch import Tensor, nn
 
 from hcsoinn.backbone.kernels import attend, use_onednn
 from hcsoinn.convs.extractor import Extractor
+
+if TYPE_CHECKING:
+    from timm.models.vision_transformer import VisionTransformer
 from hcsoinn.utils.errors import UserError
 
 
@@ -33,7 +35,7 @@ NO_HOOK = Hook()
 class ViT(Extractor):
     """`forward` is `tokens`, `blocks` and `feature` in turn. Methods that share a trunk call the three themselves."""
 
-    model: VisionTransformer
+    model: "VisionTransformer"
 
     def __init__(self, model: nn.Module, width: int, bfloat16: bool = False) -> None:
         super().__init__(model, width, bfloat16)
@@ -42,6 +44,8 @@ class ViT(Extractor):
     @staticmethod
     def can_run(model: nn.Module) -> bool:
         """Whether this is a ViT of plain blocks that is read at its class token."""
+        from timm.models.vision_transformer import Block, VisionTransformer
+
         if type(model) is not VisionTransformer or model.global_pool != "token":
             return False
         plain = {"qkv.weight", "qkv.bias", "proj.weight", "proj.bias"}

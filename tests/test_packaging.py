@@ -20,7 +20,7 @@ def test_the_wheel_runs_a_shipped_config_by_name(tmp_path):
     program = (
         "import sys, hcsoinn; from hcsoinn import HCSOINN, STAR; assert 'timm' not in sys.modules;"
         "assert hcsoinn.__file__.endswith('__init__.py');"
-        "from hcsoinn.main import main; sys.exit(main(['--config', 'demo', '--dry-run']))"
+        "from hcsoinn.main import main; sys.exit(main(['--config', 'demo', '--dry-run']) or 'timm' in sys.modules)"
     )
     environment = os.environ | {"PYTHONPATH": str(tmp_path / "site")}
     done = subprocess.run([sys.executable, "-c", program], cwd=tmp_path, env=environment, capture_output=True)

@@ -2,12 +2,11 @@
 
 from dataclasses import dataclass
 from functools import partial
+from importlib import import_module
 from pathlib import Path
 
 import numpy as np
 from PIL import Image
-from sklearn.datasets import load_digits
-from torchvision.datasets import CIFAR10, CIFAR100
 
 from hcsoinn.utils import team
 from hcsoinn.utils.data.dataset import Dataset, Split
@@ -25,14 +24,14 @@ class Named:
     folders: tuple[str, ...]  # under the data root; the first is PILOT's
     classes: int
     source: str = PILOT_README
-    archive: type[CIFAR10] | None = None  # what torchvision downloads when there are no class folders
+    archive: str | None = None  # the class of torchvision that downloads it when there are no class folders
 
 
 CIFAR_PAGE = "https://www.cs.toronto.edu/~kriz/cifar.html"
 PILOT_SETS = {
-    "cifar224": Named(("cifar224", "cifar100"), 100, CIFAR_PAGE, CIFAR100),
-    "cifar100": Named(("cifar100", "cifar224"), 100, CIFAR_PAGE, CIFAR100),
-    "cifar10": Named(("cifar10",), 10, CIFAR_PAGE, CIFAR10),
+    "cifar224": Named(("cifar224", "cifar100"), 100, CIFAR_PAGE, "CIFAR100"),
+    "cifar100": Named(("cifar100", "cifar224"), 100, CIFAR_PAGE, "CIFAR100"),
+    "cifar10": Named(("cifar10",), 10, CIFAR_PAGE, "CIFAR10"),
     "cub": Named(("cub",), 200),
     "imagenetr": Named(("imagenet-r", "imagenetr"), 200),
     "imageneta": Named(("imagenet-a", "imageneta"), 200),
@@ -84,11 +83,12 @@ def _pilot_set(name: str, root: Path) -> Dataset:
     if named.archive is None:
         where = f"put its train/ and test/ class folders in {root / named.folders[0]}, or give --data-root"
         raise UserError(f"dataset: {name} is not here; get it from {named.source} and {where}")
+    archive = getattr(import_module("torchvision.datasets"), named.archive)
     try:
         with team.leader_first():  # which downloads it for all
-            parts = [named.archive(root, train=train, download=True) for train in (True, False)]
+            parts = [archive(root, train=train, download=True) for train in (True, False)]
     except (OSError, RuntimeError) as error:
-        remedy = f"get {named.archive.filename} from {named.source} and put it in {root}, or give --data-root"
+        remedy = f"get {archive.filename} from {named.source} and put it in {root}, or give --data-root"
         raise UserError(f"dataset: {name} could not be downloaded ({first_line(error)}); {remedy}") from None
     train, test = (Split(part.data, np.array(part.targets), Image.fromarray) for part in parts)
     return Dataset(train, test, parts[0].classes)
@@ -96,6 +96,8 @@ def _pilot_set(name: str, root: Path) -> Dataset:
 
 def _digits() -> Dataset:
     """scikit-learn's 1,797 handwritten digits of 8 × 8 pixels. Every fourth is a test image."""
+    from sklearn.datasets import load_digits
+
     digits = load_digits()
     pixels = (digits.images * (255 / 16)).round().astype(np.uint8)[..., None].repeat(3, axis=3)
     whole = Split(pixels, digits.target, Image.fromarray)

@@ -6,10 +6,7 @@ from typing import Any, Literal, Self
 
 import torch
 from PIL import Image
-from timm.data.transforms import CenterCropOrPad, ResizeKeepRatio
 from torch import Tensor
-from torchvision import transforms
-from torchvision.transforms import InterpolationMode
 
 
 @dataclass(frozen=True)
@@ -40,13 +37,19 @@ class Preprocessing:
 
     def resize(self, image: Image.Image) -> Image.Image:
         """The test view before its crop."""
+        from timm.data.transforms import ResizeKeepRatio
+        from torchvision import transforms
+
         side = int(self.size / self.crop_fraction)
         if self.crop_mode == "border":
             return ResizeKeepRatio(side, longest=1.0, interpolation=self.interpolation)(image)
         size = (side, side) if self.crop_mode == "squash" else side
-        return transforms.Resize(size, InterpolationMode(self.interpolation))(image)
+        return transforms.Resize(size, transforms.InterpolationMode(self.interpolation))(image)
 
     def view(self, augment: bool) -> Callable[[Any], Tensor]:
+        from timm.data.transforms import CenterCropOrPad
+        from torchvision import transforms
+
         if augment:
             steps = [
                 transforms.RandomResizedCrop(self.size, scale=(self.min_area, 1.0)),
