@@ -38,6 +38,11 @@ def follow(cli, small, pictures, tmp_path):
     return run
 
 
+def test_the_readmes_section(follow):
+    follow((ROOT / "README.md").read_text(encoding="utf-8").split("## Your own images")[1].split("\n## ")[0])
+    assert json.loads(Path("my_model/model.json").read_text())["task_sizes"] == [4, 2]
+
+
 def test_the_manual(follow):
     page = PAGE.read_text(encoding="utf-8")
     follow(page)

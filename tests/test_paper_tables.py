@@ -54,7 +54,8 @@ def table1_row(overrides, quick=False, images=(50_000, 10_000)):
     run = Run("cifar", "simplecil")
     run.configure(Recipe(overrides, quick, as_published=False))
     data = {"train_images": images[0], "test_images": images[1]}
-    run.seeds = [EasyDict(heads={"FC": {"average": x, "last": 76.0}}, data=data, notes=[]) for x in (83.0, 84.0)]
+    rest = {"data": data, "notes": [], "environment": {"precision": "float32"}}
+    run.seeds = [EasyDict(heads={"FC": {"average": x, "last": 76.0}}, **rest) for x in (83.0, 84.0)]
     return Table1().table([run]).texts()[1][3:]
 
 

@@ -154,7 +154,8 @@ def test_frozen_features_are_computed_once_and_not_kept_beyond_their_use(tiny):
 
 
 def embed_options(tiny):
-    return [f"--set={key}={tiny[key]}" for key in ("backbone_type", "backbone_weights", "image_size", "device")]
+    keys = ("backbone_type", "backbone_weights", "image_size", "device", "precision")
+    return [f"--set={key}={tiny[key]}" for key in keys]
 
 
 def test_embed_gives_timms_features_and_they_give_the_same_run(tiny, cli, refusal, tmp_path):
