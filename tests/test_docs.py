@@ -5,6 +5,8 @@ import shlex
 
 import pytest
 
+from hcsoinn.models import export
+from scripts.paper.command import main as reproduce
 from tests.helpers import ROOT
 
 PAGES = {path.name: path for path in [ROOT / "README.md", *ROOT.glob("docs/*.md")]}
@@ -22,6 +24,21 @@ def test_every_run_passes_a_dry_run(cli):
     for command in commands:
         status, _, error = cli(*shlex.split(command, comments=True), "--dry-run")
         assert (status, error) == (0, ""), command
+
+
+def test_the_readmes_figure_passes_a_dry_run():
+    ((study, options),) = re.findall(r"scripts/(figure\d)\.sh (.*)", text_of("README.md").replace("\\\n", ""))
+    assert reproduce([study, *shlex.split(options), "--dry-run"]) == 0
+
+
+def test_every_export_is_taken(cli, monkeypatch):
+    exports = []
+    monkeypatch.setattr(export, "export_features", lambda *arguments: exports.append(arguments))
+    commands = re.findall(
+        r"^(?:python|torchrun .*?) main\.py (embed .*)$", "\n".join(map(text_of, PAGES)), re.MULTILINE
+    )
+    assert all(cli(*shlex.split(command))[0] == 0 for command in commands)
+    assert len(exports) == len(commands) > 0
 
 
 @pytest.mark.parametrize("name", PAGES)
