@@ -7,4 +7,4 @@ cd "$root"
 ruff check .
 ruff format --check .
 scripts/typecheck.sh
-pytest "$@"
+OMP_NUM_THREADS=1 pytest "$@"  # the networks are tiny, and threads that share a core wait on each other
