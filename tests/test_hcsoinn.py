@@ -333,3 +333,10 @@ def test_scoring_needs_a_successful_fit(method):
         head.partial_fit(with_row(0, 0), y)
     with pytest.raises(NotFittedError):
         getattr(head, method)(X)
+
+
+@pytest.mark.parametrize("refinement", ["published", "none"])
+def test_it_keeps_no_view_of_the_callers_features(refinement):
+    X = np.random.default_rng(0).normal(size=(6, 4)).astype(np.float32)
+    state = vars(HCSOINN(refinement=refinement).fit(X, [0, 0, 0, 0, 0, 1]))["manifolds_"]
+    assert not any(np.shares_memory(X, array) for each in state.values() for array in vars(each).values())

@@ -214,7 +214,9 @@ def test_keys_that_cannot_be_met_are_refused(keys, cause):
 
 def test_the_keys_of_the_manual_reach_the_heads(tiny, cli):
     page = (ROOT / "docs" / "whitening.md").read_text(encoding="utf-8")
-    (command,) = [shlex.split(line)[2:] for line in page.splitlines() if line.startswith("python main.py --config")]
+    (command,) = [
+        shlex.split(line)[2:] for line in page.splitlines() if line.startswith("python main.py --config exps")
+    ]
     command[1] = ROOT / command[1]
     status, output, _ = cli(*command, "--dry-run")
     assert status == 0

@@ -14,7 +14,7 @@ from sklearn.utils.validation import check_is_fitted, validate_data
 from hcsoinn.utils.state import State
 from hcsoinn.utils.topology.clustering import LINKAGES
 from hcsoinn.utils.topology.compact import pack_compact, rounded, unpack_compact
-from hcsoinn.utils.topology.inputs import as_features, as_queries, as_shifts, rows_by_label, to_host
+from hcsoinn.utils.topology.inputs import as_features, as_queries, as_shifts, rows_by_label, take_rows, to_host
 from hcsoinn.utils.topology.manifold import Manifold, grow, pack, shift, unpack
 from hcsoinn.utils.topology.metric import WIDEST, added_scatter
 from hcsoinn.utils.topology.refinement import REFINEMENTS
@@ -264,7 +264,7 @@ class HCSOINN(ClassifierMixin, BaseEstimator):
             grown = {
                 label: twin.manifold(label)
                 if twin and label not in known
-                else self._grow(known.get(label), features[own])
+                else self._grow(known.get(label), take_rows(features, own))
                 for label, own in zip(labels.tolist(), rows, strict=True)
             }
         if self.whiten:

@@ -50,6 +50,11 @@ def rows_by_label(y: Any, n_rows: int) -> tuple[np.ndarray, list[np.ndarray]]:
     return labels, np.split(np.argsort(y, kind="stable"), np.cumsum(counts)[:-1])
 
 
+def take_rows(features: np.ndarray, rows: np.ndarray) -> np.ndarray:
+    """Ascending rows of a matrix. Where they are neighbours, as a class's mostly are, this is a view."""
+    return features[rows[0] : rows[-1] + 1] if rows[-1] - rows[0] + 1 == len(rows) else features[rows]
+
+
 def check_lengths(length: np.ndarray, first_row: int) -> None:
     """Refuse the first row that has no cosine, given the lengths of the rows."""
     usable = (length > SHORTEST) & (length < LONGEST)

@@ -64,9 +64,9 @@ def grow(
     return Manifold(
         mean=total / count,
         nodes=np.asarray(graph.nodes, dtype=np.float32),
-        raw_nodes=np.asarray(graph.raw_nodes, dtype=np.float32),
+        raw_nodes=graph.raw_nodes.astype(np.float32),  # copies, as a small class's are the caller's own rows
         edges=graph.edges,
-        centres=np.asarray(clusters.centres, dtype=np.float32),
+        centres=clusters.centres.astype(np.float32),
         sizes=clusters.sizes,
         cohesion=np.asarray(lengths(clusters.directions), dtype=np.float32),
     )
