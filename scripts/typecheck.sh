@@ -7,4 +7,4 @@ mkdir -p "$tree/hcsoinn"
 ln -sf "$root/hcsoinn.py" "$tree/hcsoinn/__init__.py"
 ln -sf "$root"/{main.py,trainer.py,backbone,convs,models,utils} "$tree/hcsoinn/"
 cd "$tree"
-python -m mypy --config-file "$root/pyproject.toml" hcsoinn "$root"/scripts/*.py
+python -m mypy --config-file "$root/pyproject.toml" hcsoinn "$root"/scripts/*.py "$root"/scripts/*/*.py

@@ -5,6 +5,7 @@ import shutil
 import subprocess
 import sys
 import tempfile
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
@@ -51,7 +52,9 @@ def startup(bench: Bench) -> Table:
 def commands(bench: Bench) -> Table:
     sizes = bench.sizes(20, 200)
     columns = [_time_commands(bench, size) for size in sizes]
-    rows = [[name, *(Number(column[name], style=".1f") for column in columns)] for name in columns[0]]
+    rows: list[list[str | Number]] = [
+        [name, *(Number(column[name], style=".1f") for column in columns)] for name in columns[0]
+    ]
     return Table(["Command", *(f"{size} photos (s)" for size in sizes)], rows)
 
 
@@ -70,7 +73,7 @@ def _time_commands(bench: Bench, size: int) -> dict[str, float]:
         command("learn", model, photos, *keys)
         loaded = load(model, device=device)
         stream = ["--set", f"dataset={photos}", "--set", "init_cls=2", "--set", "increment=2"]
-        cases = {
+        cases: dict[str, Callable[[], object]] = {
             "Stock timm, features alone": partial(
                 python, "-c", STOCK, bench.backbone, bench.weights or "", photos, device
             ),

@@ -26,10 +26,11 @@ def network(bench: Bench) -> Table:
     device = bench.machine.device
     stock: Any = load_checkpoint(bench.backbone, bench.weights).to(device)
     ours = [ViT(deepcopy(stock), stock.num_features, low) for low in [False] + [True] * bench.machine.has_bfloat16()]
+    models: list[Any] = [stock, *(vit.model for vit in ours)]
     rows: list[list[str | Number]] = []
     for work, size in (("Embedding", 1), ("Embedding", BATCH_SIZE[device.type]), ("Training", BATCH_SIZE[device.type])):
         images = torch.rand(size, *stock.pretrained_cfg["input_size"], device=device)
-        for model in (stock, *(vit.model for vit in ours)):
+        for model in models:
             model.cls_token.requires_grad_(work == "Training")  # the gradient then runs through every block
         times = bench.best(*(partial(_pass, each, images) for each in (stock, *ours)))
         rows.append([work, count(size), *(ms(seconds / size) for seconds in times)])

@@ -26,7 +26,7 @@ def procrustes_distance(before: np.ndarray, after: np.ndarray) -> float:
     x, y = (points - points.mean(axis=0, dtype=np.float64) for points in (before, after))
     if not (size := np.linalg.norm(x) * np.linalg.norm(y)):  # a single point has no shape
         return 0.0
-    r_x, r_y = (np.linalg.qr(points.T, mode="r") for points in (x, y))  # [n, n] in place of [width, width]
+    r_x, r_y = (np.asarray(np.linalg.qr(points.T, mode="r")) for points in (x, y))  # [n, n] in place of [width, width]
     return float(np.sqrt(max(0, 1 - (np.linalg.norm(r_x @ r_y.T, "nuc") / size) ** 2)))
 
 

@@ -79,7 +79,7 @@ class Run:
         path = SHIPPED / DATASETS[self.dataset].folder / f"{METHODS[self.method].config}.json"
         published = SHIPPED / "paper" / path.relative_to(SHIPPED)
         path = published if recipe.as_published and published.exists() else path
-        keys = read_config(str(path)) | self.keys | ({"precision": "float32"} if recipe.as_published else {})
+        keys = read_config(str(path)) | dict(self.keys) | ({"precision": "float32"} if recipe.as_published else {})
         try:
             self.settings, _ = make_settings({**(quick(keys) if recipe.quick else keys), **recipe.overrides})
         except UserError as error:

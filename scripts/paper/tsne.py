@@ -99,7 +99,7 @@ class Figure3(Study):
                 axes.set_title(f"{panel.head} after task {panel.task}")
                 axes.set_xlabel(f"{accuracy}% right on task 1; {panel.gap:.3f} to the nearest node")
             first.set_ylabel(run.caption, parse_math=False)
-        key = {"Test image": (".", ""), "Node, with its edges": ("o", "-"), "Class mean": ("X", "")}
+        key: dict[str, Any] = {"Test image": (".", ""), "Node, with its edges": ("o", "-"), "Class mean": ("X", "")}
         handles = [
             Line2D([], [], color="grey", marker=m, linestyle=line, label=name) for name, (m, line) in key.items()
         ]
@@ -112,12 +112,13 @@ def _accuracy(results: Any, panel: Any) -> float:
 
 
 def _draw(axes: Axes, panel: Any) -> None:
-    axes.scatter(*np.array(panel.images).T, s=14, c=[f"C{label}" for label in panel.labels], alpha=0.45, linewidths=0)
+    x, y = np.array(panel.images).T
+    axes.scatter(x, y, s=14, c=[f"C{label}" for label in panel.labels], alpha=0.45, linewidths=0)
     for label, graph in enumerate(panel.graphs):
         nodes, colour = np.array(graph.nodes), f"C{label}"
         axes.add_collection(
             LineCollection([nodes[edge] for edge in graph.edges], colors=colour, linewidths=0.7, alpha=0.6)
         )
-        axes.scatter(*nodes.T, s=28, color=colour, edgecolors="black", linewidths=0.6, zorder=3)
-        axes.scatter(*graph.mean, s=100, color=colour, marker="X", edgecolors="black", zorder=4)
+        axes.scatter(nodes[:, 0], nodes[:, 1], s=28, color=colour, edgecolors="black", linewidths=0.6, zorder=3)
+        axes.scatter(graph.mean[0], graph.mean[1], s=100, color=colour, marker="X", edgecolors="black", zorder=4)
     axes.set(xticks=[], yticks=[])
