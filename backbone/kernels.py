@@ -1,4 +1,4 @@
-"""Products through oneDNN where PyTorch would send them to MKL, which runs at half the speed on AMD's CPUs."""
+"""The fastest way that a CPU has to run a frozen block. A GPU takes PyTorch's own."""
 
 from typing import Any
 
@@ -8,9 +8,9 @@ from torch import Tensor, nn
 
 
 def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-    """softmax(q kᵀ / √d) v. The fused kernel, except that on a CPU its bfloat16 backward pass is three times slower."""
-    if k.is_cpu and k.dtype == torch.bfloat16 and k.requires_grad:
-        return ((q * q.shape[-1] ** -0.5) @ k.mT).softmax(-1) @ v
+    """softmax(q kᵀ / √d) v. The fused kernel, except in bfloat16 on a CPU, where it takes twice as long or more."""
+    if k.is_cpu and k.dtype == torch.bfloat16:
+        return ((q * q.shape[-1] ** -0.5) @ k.contiguous().mT).softmax(-1) @ v
     return F.scaled_dot_product_attention(q, k, v)
 
 
@@ -23,11 +23,24 @@ def use_onednn(model: nn.Module) -> None:
 
 
 class OneDNNLinear(nn.Linear):
+    """While frozen, it goes to oneDNN (MKL runs at half the speed on AMD's CPUs), and is cast to bfloat16 only once."""
+
+    _cast: tuple[tuple[int, int], Tensor] | None = None  # which weights were cast, and the result
+
     def forward(self, x: Tensor) -> Tensor:
-        frozen = not any(parameter.requires_grad for parameter in self.parameters())
-        if frozen and x.is_cpu and x.dtype == torch.float32 and not torch.is_autocast_enabled("cpu"):
+        if not x.is_cpu or any(parameter.requires_grad for parameter in self.parameters()):
+            self._cast = None
+        elif torch.is_autocast_enabled("cpu"):
+            return _FrozenProduct.apply(x.bfloat16(), self._bfloat16_weight(), self.bias)
+        elif x.dtype == torch.float32:
             return _FrozenProduct.apply(x, self.weight, self.bias)
         return super().forward(x)
+
+    def _bfloat16_weight(self) -> Tensor:
+        stamp = self.weight.data_ptr(), self.weight._version
+        if self._cast is None or self._cast[0] != stamp:
+            self._cast = stamp, self.weight.bfloat16()
+        return self._cast[1]
 
 
 class _FrozenProduct(torch.autograd.Function):

@@ -27,3 +27,27 @@ def test_attention_in_bfloat16_trains_as_the_fused_kernel_does_in_float32():
     inputs = [torch.randn(2, 3, rows, 16, requires_grad=True) for rows in (5, 9, 9)]
     outputs = [attend(*(x.bfloat16() for x in inputs)).float(), nn.functional.scaled_dot_product_attention(*inputs)]
     assert_close(*([out, *torch.autograd.grad(out.square().sum(), inputs)] for out in outputs), atol=0.06, rtol=0.03)
+
+
+@pytest.mark.skipif(not torch.cpu._is_avx512_bf16_supported(), reason="no bfloat16 in this CPU")
+def test_bfloat16_products_follow_weights_that_are_loaded_trained_or_copied():
+    def check(layer):
+        x, found = torch.randn(3, 7, 12, requires_grad=True), []
+        for product in (layer, lambda x: nn.functional.linear(x, layer.weight, layer.bias)):
+            with torch.autocast("cpu", torch.bfloat16):
+                out = product(x)
+            found.append([out, *torch.autograd.grad(out.square().sum(), x)])
+        assert_close(*found, atol=0.03, rtol=0.02)
+
+    torch.manual_seed(0)
+    layer = nn.Linear(12, 20).requires_grad_(False)
+    use_onednn(layer)
+    check(layer)
+    layer.load_state_dict(nn.Linear(12, 20).state_dict())
+    check(layer)
+    twin = deepcopy(layer).requires_grad_(True)
+    twin(torch.ones(1, 12)).sum().backward()
+    torch.optim.SGD(twin.parameters(), lr=0.3, fused=True).step()
+    check(twin.requires_grad_(False))
+    check(layer)
+    assert list(layer.state_dict()) == ["weight", "bias"]
