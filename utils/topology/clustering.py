@@ -45,8 +45,9 @@ def cluster(features: np.ndarray, known: Clusters | None, k: int | None, linkage
 def _link(clusters: Clusters, linkage: str) -> np.ndarray:
     """The dendrogram, as SciPy writes it: merge i of n clusters is (one side, the other, distance) and makes n + i."""
     syrk = get_blas_funcs("syrk", [clusters.directions])  # the Gram product, of which only one triangle is computed
-    cosines = squareform(syrk(1.0, clusters.directions.T, trans=True, lower=True).T, checks=False)
-    distances = np.subtract(1, cosines, dtype=np.float64)
+    gram = np.empty((len(clusters.sizes),) * 2, syrk.dtype)  # `squareform` would copy a view, and one in BLAS's order
+    syrk(1.0, clusters.directions.T, c=gram.T, overwrite_c=True, trans=True, lower=True)
+    distances = np.subtract(1, squareform(gram, checks=False), dtype=np.float64)
     if linkage == "average" and clusters.sizes.max() > 1:
         return _link_by_size(squareform(distances), clusters.sizes)
     return hierarchy.linkage(distances, linkage)[:, :3]
