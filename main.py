@@ -1,4 +1,4 @@
-"""The command line. A command imports what it needs when it runs, so `--help` does not wait for torch."""
+"""The command line. A command imports what it needs when it runs, so `--help` and mistakes do not wait for torch."""
 
 import argparse
 import io
@@ -94,7 +94,7 @@ def run(argv: list[str]) -> None:
     args = parser.parse_args(argv)
     keys, overrides = read_config(args.config), read_overrides(args.set)
 
-    from hcsoinn.models.factory import make_settings, quick
+    from hcsoinn.models.methods import make_settings, quick
 
     try:
         settings, ignored = make_settings((quick(keys) if args.quick else keys) | overrides)
@@ -122,6 +122,11 @@ def learn(argv: list[str]) -> None:
     parser.add_machine_options()
     args = parser.parse_args(argv)
     keys = (read_config(args.config) if args.config else {}) | read_overrides(args.set)
+
+    from hcsoinn.models.saved.keys import new_settings
+
+    if not args.model.exists():
+        new_settings(keys)  # a mistake shows before torch has loaded
 
     from hcsoinn.models.saved.teaching import Lesson
 
@@ -168,10 +173,12 @@ def embed(argv: list[str]) -> None:
     args = parser.parse_args(argv)
     keys: dict[str, Any] = read_overrides(args.set) | {"model_name": "simplecil", "dataset": args.dataset}
 
-    from hcsoinn.models.export import export_features
-    from hcsoinn.models.factory import make_settings
+    from hcsoinn.models.methods import make_settings
 
     settings, ignored = make_settings(keys)
+
+    from hcsoinn.models.export import export_features
+
     with choose_machine(args, settings, ignored).in_use() as machine:
         export_features(settings, machine, args.data_root, args.out)
 

@@ -18,8 +18,9 @@ from hcsoinn.models.saved.model import Model
 from hcsoinn.models.settings import Settings
 from hcsoinn.models.watcher import Watcher
 from hcsoinn.utils import store, team
-from hcsoinn.utils.data.catalogue import PILOT_SETS, load_dataset
+from hcsoinn.utils.data.catalogue import load_dataset
 from hcsoinn.utils.data.ledger import stored_bytes
+from hcsoinn.utils.data.names import PILOT_SETS
 from hcsoinn.utils.data.tasks import arrange, class_order, split_classes
 from hcsoinn.utils.errors import UserError
 from hcsoinn.utils.files import claimed

@@ -1,44 +1,15 @@
-"""Pre-trained weights, by PILOT's names or timm's, from the hub or a local file.
+"""Pre-trained weights, from the hub or a local file.
 
-timm is imported where it is used, here and elsewhere, so that checking a config does not wait seconds for it.
+timm is imported where it is used, here and elsewhere, so that a run on features does not wait seconds for it.
 """
 
-import re
-from functools import cache
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import nn
 
-from hcsoinn.utils.errors import UserError, first_line, suggest
-
-# Always with the tag: under timm 1.x the bare `vit_base_patch16_224` is `augreg2`, not the paper's weights.
-IN1K = "vit_base_patch16_224.augreg_in21k_ft_in1k"
-IN21K = "vit_base_patch16_224.augreg_in21k"
-TINY = "vit_tiny_patch16_224.augreg_in21k_ft_in1k"
-
-PILOT_NAME = re.compile(
-    r"(pretrained_vit_b16_224|vit_base_patch16_224)(?P<in21k>_in21k)?"
-    r"(_(adapter|ssf|vpt|ease|coda_prompt|dualprompt|cllora|memo))?"
-)
-
-
-@cache
-def resolve_checkpoint(name: str) -> str:
-    """The tagged timm name that `backbone_type` means."""
-    if pilot := PILOT_NAME.fullmatch(name.lower()):
-        return IN21K if pilot["in21k"] else IN1K
-    if name in (IN1K, IN21K, TINY):
-        return name
-    import timm
-
-    known = timm.list_pretrained()
-    if name in known:
-        return name
-    if tagged := [candidate for candidate in known if candidate.startswith(f"{name}.")]:
-        raise UserError(f"name the weights with their tag: {', '.join(tagged[:4])}")
-    raise UserError(f"{name!r} is neither a PILOT name nor a timm checkpoint{suggest(name, known)}")
+from hcsoinn.utils.errors import UserError, first_line
 
 
 def load_checkpoint(name: str, weights: str | None = None, image_size: int | None = None) -> nn.Module:

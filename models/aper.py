@@ -6,26 +6,18 @@ a class's score is one cosine between that pair and the class's mean.
 
 from abc import abstractmethod
 from collections.abc import Sequence
-from typing import ClassVar
 
 import torch
-from pydantic import NonNegativeInt
 from torch import Tensor, nn
 
 from hcsoinn.backbone.vit import ViT
 from hcsoinn.models import base
+from hcsoinn.models.recipes.aper import AperSettings
 from hcsoinn.models.task import Batch, Task
-from hcsoinn.models.training import AdamAsAdamW, TrainingSettings, train_tuner
+from hcsoinn.models.training import train_tuner
 from hcsoinn.utils.ncm import NCM
 
 FROZEN, TUNED = range(2)  # the segments
-
-
-class AperSettings(TrainingSettings):
-    tuned_epoch: NonNegativeInt = 20
-    optimizer: AdamAsAdamW = "sgd"
-
-    inert: ClassVar = {"ffn_num", "vpt_type", "prompt_token_num"}  # except in the variant that declares them
 
 
 class AperLearner(base.Learner):

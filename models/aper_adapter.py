@@ -2,16 +2,12 @@
 
 from collections.abc import Sequence
 
-from pydantic import PositiveInt
 from torch import Tensor, nn
 
 from hcsoinn.backbone.adapter_set import AdapterSet, adapted_features
-from hcsoinn.models.aper import TUNED, AperLearner, AperSettings
+from hcsoinn.models.aper import TUNED, AperLearner
+from hcsoinn.models.recipes.aper_adapter import Settings
 from hcsoinn.models.task import Batch
-
-
-class Settings(AperSettings):
-    ffn_num: PositiveInt = 64  # the adapters' bottleneck
 
 
 class Learner(AperLearner):

@@ -2,17 +2,10 @@
 
 from copy import deepcopy
 
-from pydantic import NonNegativeFloat, NonNegativeInt, PositiveInt
 from torch import Tensor, nn
 
 from hcsoinn.backbone.vit import ViT
-from hcsoinn.models.aper import AperLearner, AperSettings
-
-
-class Settings(AperSettings):
-    tuned_epoch: NonNegativeInt = 6
-    batch_size: PositiveInt = 128
-    weight_decay: NonNegativeFloat = 0.05
+from hcsoinn.models.aper import AperLearner
 
 
 class FullCopy(nn.Module):

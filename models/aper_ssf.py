@@ -3,9 +3,7 @@
 from torch import nn
 
 from hcsoinn.backbone.ssf import SSF
-from hcsoinn.models.aper import AperLearner, AperSettings
-
-Settings = AperSettings
+from hcsoinn.models.aper import AperLearner
 
 
 class Learner(AperLearner):

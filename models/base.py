@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Callable, Sequence
-from typing import Any, ClassVar, Protocol
+from typing import Any, Protocol
 
 from torch import Tensor, nn
 
@@ -26,8 +26,6 @@ class Learner(nn.Module, ABC):
     A feature is [segments, width]. Most methods have one segment; EASE and CL-LoRA have one for each task.
     All that is learned is in `state_dict()`, and `backbone` is never changed.
     """
-
-    needs_vit: ClassVar[bool] = True  # if not, any timm model or a feature file will do as the backbone
 
     def __init__(self, settings: Settings, backbone: ViT, n_tasks: int) -> None:
         super().__init__()

@@ -5,22 +5,14 @@ A task's branch is a whole ViT. It starts as the last task's, and is frozen afte
 
 from collections.abc import Sequence
 from copy import deepcopy
-from typing import ClassVar
 
 import torch
-from pydantic import NonNegativeInt
 from torch import Tensor
 
 from hcsoinn.backbone.vit import ViT
 from hcsoinn.models.expansion import ExpandingLearner
-from hcsoinn.models.rehearsal import MilestoneSettings
+from hcsoinn.models.recipes.der import Settings
 from hcsoinn.models.task import Batch, Task
-
-
-class Settings(MilestoneSettings):
-    epochs: NonNegativeInt = 10
-
-    inert: ClassVar = {"T"}
 
 
 class Learner(ExpandingLearner):

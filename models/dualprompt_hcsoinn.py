@@ -3,12 +3,9 @@
 An anchor chooses its expert prompt as a test image does, so it tracks the feature that test images have.
 """
 
-from hcsoinn.models import dualprompt
+from hcsoinn.models.recipes import dualprompt
 
 
 class Settings(dualprompt.Settings):
     use_hc_soinn: bool = True
     use_feature_alignment: bool = True
-
-
-Learner = dualprompt.Learner

@@ -14,10 +14,6 @@ from hcsoinn.models.base import Classifier
 from hcsoinn.utils.hcsoinn import HCSOINN
 
 
-class Settings(ease.Settings):
-    use_hc_soinn: bool = True
-
-
 class Learner(ease.Learner):
     def head_scores(self, classifier: Classifier, features: Tensor, space: range) -> Tensor:
         if not isinstance(classifier, HCSOINN):

@@ -10,7 +10,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from hcsoinn.backbone.vit import ViT
-from hcsoinn.models.rehearsal import MilestoneSettings, RehearsalLearner, among_all, grown_linear
+from hcsoinn.models.recipes.rehearsal import MilestoneSettings
+from hcsoinn.models.rehearsal import RehearsalLearner, among_all, grown_linear
 from hcsoinn.models.task import Batch, Task
 from hcsoinn.models.training import Step
 

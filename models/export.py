@@ -11,8 +11,9 @@ from hcsoinn.models import factory
 from hcsoinn.models.embedding import Embedder
 from hcsoinn.models.settings import Settings
 from hcsoinn.utils import team
-from hcsoinn.utils.data.catalogue import is_feature_file, load_dataset
+from hcsoinn.utils.data.catalogue import load_dataset
 from hcsoinn.utils.data.loader import Loader
+from hcsoinn.utils.data.names import is_feature_file
 from hcsoinn.utils.data.tasks import arrange
 from hcsoinn.utils.errors import UserError
 from hcsoinn.utils.files import claimed, digest, replacing

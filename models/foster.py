@@ -7,39 +7,18 @@ starts from. As in PILOT, `FC` and `NME` score the pair. `FC-student`, NCM and H
 from collections.abc import Callable, Sequence
 from copy import deepcopy
 from dataclasses import replace
-from typing import Annotated, ClassVar, Literal
 
 import torch
 import torch.nn.functional as F
-from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat
 from torch import Tensor, nn
 
 from hcsoinn.backbone.vit import ViT
-from hcsoinn.models.rehearsal import RehearsalLearner, RehearsalSettings, among_all, grown_linear
+from hcsoinn.models.recipes.foster import Settings
+from hcsoinn.models.rehearsal import RehearsalLearner, among_all, grown_linear
 from hcsoinn.models.task import Batch, Task
 from hcsoinn.models.training import Step, distillation
 
 OLD, NEW, STUDENT = range(3)  # the segments. In the first task there is one ViT, and they are all its feature
-
-Beta = Annotated[float, Field(ge=0, lt=1)]
-
-
-class Settings(RehearsalSettings):
-    fixed_memory: bool = True
-    init_epochs: NonNegativeInt = 20
-    boosting_epochs: NonNegativeInt = 20
-    compression_epochs: NonNegativeInt = 20
-    lr: PositiveFloat = 1e-3
-    T: PositiveFloat = 2.0
-    beta1: Beta = 0.96  # of the class weights in boosting
-    beta2: Beta = 0.97  # and in compression
-    lambda_okd: NonNegativeFloat = 1.0
-    oofc: Literal["ft", "az"] = "ft"  # the new classes' weights on the old feature: fine-tuned, or all zero
-    is_teacher_wa: bool = False  # weight alignment after boosting
-    is_student_wa: bool = False  # and after compression
-    wa_value: PositiveFloat = 1.0
-
-    inert: ClassVar = {"num_workers"}
 
 
 class Learner(RehearsalLearner):

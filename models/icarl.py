@@ -6,20 +6,13 @@ One copy of the ViT trains in every task, and the network as the task found it i
 from collections.abc import Sequence
 from copy import deepcopy
 
-from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
 from torch import Tensor, nn
 
 from hcsoinn.backbone.vit import ViT
-from hcsoinn.models.rehearsal import MilestoneSettings, RehearsalLearner, among_all, grown_linear
+from hcsoinn.models.recipes.icarl import Settings
+from hcsoinn.models.rehearsal import RehearsalLearner, among_all, grown_linear
 from hcsoinn.models.task import Batch, Task
 from hcsoinn.models.training import Step, distillation
-
-
-class Settings(MilestoneSettings):
-    init_epoch: NonNegativeInt = 20
-    milestones: list[PositiveInt] = Field([80, 120])
-    batch_size: PositiveInt = 128
-    T: PositiveFloat = 2.0
 
 
 class Learner(RehearsalLearner):

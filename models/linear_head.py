@@ -1,13 +1,15 @@
 """The keys of a method that trains a linear layer over all classes, which KAC can replace."""
 
-from typing import Annotated, Self
+from typing import TYPE_CHECKING, Annotated, Self
 
 from pydantic import Field, model_validator
 
-from hcsoinn.convs.kac import KAC
-from hcsoinn.convs.linears import GrowingLinear
-from hcsoinn.models.training import TrainingSettings
+from hcsoinn.models.plan import TrainingSettings
 from hcsoinn.utils.config.schema import Schema
+
+if TYPE_CHECKING:
+    from hcsoinn.convs.kac import KAC
+    from hcsoinn.convs.linears import GrowingLinear
 
 
 class KACSettings(Schema):
@@ -32,7 +34,10 @@ class LinearHeadSettings(TrainingSettings):
         """A KAC run exists to score KAC, so `eval_fc` does not switch it off."""
         return "KAC" if self.use_kac else super().own_head
 
-    def make_head(self, width: int, std: float | None = None, zero_bias: bool = False) -> GrowingLinear | KAC:
+    def make_head(self, width: int, std: float | None = None, zero_bias: bool = False) -> "GrowingLinear | KAC":
+        from hcsoinn.convs.kac import KAC  # here, as checking a config must not import torch
+        from hcsoinn.convs.linears import GrowingLinear
+
         if self.use_kac:
             return KAC(width, **self.kac_config.model_dump(), std=std or 0.0)
         return GrowingLinear(width, std, zero_bias)

@@ -4,31 +4,15 @@ A task's branch is one block. The blocks before it are shared, and train in the 
 """
 
 from collections.abc import Sequence
-from typing import ClassVar
 
 import torch
-from pydantic import NonNegativeFloat
 from torch import Tensor
 
 from hcsoinn.backbone.memo import Branch, Trunk
 from hcsoinn.backbone.vit import ViT
 from hcsoinn.models.expansion import ExpandingLearner
-from hcsoinn.models.rehearsal import MilestoneSettings
+from hcsoinn.models.recipes.memo import Settings
 from hcsoinn.models.task import Batch, Task
-
-
-class Settings(MilestoneSettings):
-    alpha_aux: NonNegativeFloat = 1.0
-    train_base: bool = False  # the trunk goes on training after the first task
-    train_adaptive: bool = False  # and so do the old branches
-    random_last_block: bool = False  # as in PILOT, whose loader never fills it
-
-    inert: ClassVar = {"debug"}
-    fixed: ClassVar = {"skip": (False, "the published code's checkpoints")}
-
-    def caveats(self) -> list[str]:
-        note = "random_last_block: the ViT's last block was trained from random weights"
-        return super().caveats() + [note] * self.random_last_block
 
 
 class Learner(ExpandingLearner):

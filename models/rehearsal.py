@@ -10,49 +10,16 @@ from dataclasses import replace
 import numpy as np
 import torch
 import torch.nn.functional as F
-from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 from torch import Tensor, nn
 
 from hcsoinn.backbone.vit import ViT
 from hcsoinn.models import base
-from hcsoinn.models.memory import Memory, MemorySettings
-from hcsoinn.models.schedule import StepSettings
+from hcsoinn.models.memory import Memory
+from hcsoinn.models.plan import Plan
+from hcsoinn.models.recipes.rehearsal import RehearsalSettings
 from hcsoinn.models.task import Batch, Task
-from hcsoinn.models.training import Plan, Step, TrainingSettings, train
+from hcsoinn.models.training import Step, train
 from hcsoinn.utils.ncm import NCM
-
-
-class RehearsalSettings(MemorySettings, TrainingSettings):
-    batch_size: PositiveInt = 32
-    init_lr: PositiveFloat = 1e-3
-    init_weight_decay: NonNegativeFloat = 5e-4
-
-    def first_plan(self, epochs: int) -> Plan:
-        return replace(self.plan(epochs, self.init_lr), weight_decay=self.init_weight_decay)
-
-
-class MilestoneSettings(RehearsalSettings, StepSettings):
-    """The schedule of iCaRL, DER and MEMO. The `init_` keys are the first task's."""
-
-    init_epoch: NonNegativeInt = 10
-    init_milestones: list[PositiveInt] = Field([60, 120, 170])
-
-    epochs: NonNegativeInt = 20
-    lrate: PositiveFloat = 1e-3
-    milestones: list[PositiveInt] = Field([80, 120, 150])
-    lrate_decay: PositiveFloat = 0.1
-    weight_decay: NonNegativeFloat = 2e-4
-
-    scheduler: str = "steplr"
-    t_max: PositiveInt | None = None  # cosine, after the first task: the epochs to its lowest rate, if not `epochs`
-
-    def task_plan(self, task: int) -> Plan:
-        if task == 0:
-            return self.first_plan(self.init_epoch)
-        later = self.model_copy(update={"init_milestones": self.milestones, "init_lr_decay": self.lrate_decay})
-        plan = self.plan(self.epochs, self.lrate)
-        epochs = len(plan.rates)
-        return replace(plan, rates=[later.rate(self.lrate, epoch, self.t_max or epochs) for epoch in range(epochs)])
 
 
 class RehearsalLearner(base.Learner):

@@ -5,7 +5,7 @@ from typing import Any, ClassVar, Self
 
 from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
-from hcsoinn.models.training import Plan, TrainingSettings
+from hcsoinn.models.plan import Plan, TrainingSettings
 
 
 class StepSettings(TrainingSettings):

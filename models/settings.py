@@ -5,11 +5,11 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import Field, PositiveInt, ValidationInfo, field_validator
 
-from hcsoinn.backbone.checkpoints import IN1K, resolve_checkpoint
+from hcsoinn.backbone.names import IN1K, resolve_checkpoint
 from hcsoinn.models.heads.settings import HeadSettings
+from hcsoinn.utils.config.devices import device_name
 from hcsoinn.utils.config.schema import Schema
-from hcsoinn.utils.data.catalogue import PILOT_SETS, is_feature_file, resolve_dataset
-from hcsoinn.utils.machine import device_name
+from hcsoinn.utils.data.names import PILOT_SETS, is_feature_file, resolve_dataset
 
 Seeds = Annotated[list[Annotated[int, Field(ge=0, lt=2**32)]], Field(min_length=1)]
 
@@ -92,6 +92,8 @@ class ExperimentSettings(Schema):
 
 
 class Settings(HeadSettings, ExperimentSettings):
+    needs_vit: ClassVar[bool] = True  # if not, any timm model or a feature file will do as the backbone
+
     def check_classes(self, n_classes: int) -> None:
         """Refuse, before the first task, settings that would fail by the last."""
 

@@ -1,26 +1,17 @@
 """SimpleCIL (Zhou et al., IJCV 2024): the frozen backbone and class means. Nothing trains."""
 
 from collections.abc import Sequence
-from typing import ClassVar
 
 from torch import Tensor
 
 from hcsoinn.backbone.vit import ViT
-from hcsoinn.models import base, settings
+from hcsoinn.models import base
+from hcsoinn.models.recipes.simplecil import Settings
 from hcsoinn.models.task import Batch, Task
 from hcsoinn.utils.ncm import NCM
 
 
-class Settings(settings.Settings):
-    inert: ClassVar = {
-        *("tuned_epoch", "batch_size", "init_lr", "min_lr", "weight_decay", "optimizer"),
-        *("vpt_type", "prompt_token_num"),
-    }
-
-
 class Learner(base.Learner):
-    needs_vit = False
-
     def __init__(self, settings: Settings, backbone: ViT, n_tasks: int) -> None:
         super().__init__(settings, backbone, n_tasks)
         self.prototypes = NCM()

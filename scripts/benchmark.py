@@ -12,7 +12,7 @@ from benchmarks.head import building, scale, scoring
 from benchmarks.network import network
 from benchmarks.timing import Bench
 
-from hcsoinn.backbone.checkpoints import IN1K
+from hcsoinn.backbone.names import IN1K
 from hcsoinn.main import Parser, positive
 from hcsoinn.utils.errors import UserError
 from hcsoinn.utils.machine import Machine

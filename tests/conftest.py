@@ -8,7 +8,7 @@ import timm
 import torch
 from safetensors.torch import save_file
 
-from hcsoinn.backbone.checkpoints import TINY
+from hcsoinn.backbone.names import TINY
 from hcsoinn.main import main
 from tests.helpers import SMALL, as_options, write_pictures, write_small_weights
 

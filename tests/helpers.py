@@ -15,6 +15,7 @@ from safetensors.torch import save_file
 
 from hcsoinn.models import factory
 from hcsoinn.models.embedding import Embedder
+from hcsoinn.models.methods import make_settings
 from hcsoinn.models.pipeline import Pipeline
 from hcsoinn.models.task import Batch
 from hcsoinn.utils.data.catalogue import load_dataset
@@ -88,7 +89,7 @@ class Stream:
     """A method on its data, one task at a time, open to inspection between tasks."""
 
     def __init__(self, keys, model_name, **changes):
-        self.settings, _ = factory.make_settings({**keys, "model_name": model_name, **changes})
+        self.settings, _ = make_settings({**keys, "model_name": model_name, **changes})
         settings, machine = self.settings, Machine.choose(self.settings.device, workers=0)
         self.data = load_dataset(settings.dataset, Path("data"))
         self.tasks = split_classes(len(self.data.class_names), settings.init_cls, settings.increment)

@@ -5,7 +5,11 @@ import re
 import shlex
 import sys
 
+import pytest
+
 from hcsoinn import models
+from hcsoinn.models.methods import learner_class, make_settings
+from hcsoinn.utils.errors import UserError
 from tests.helpers import ROOT
 
 
@@ -24,3 +28,33 @@ def test_the_example_gets_hcsoinn_and_star(cli, tiny, tmp_path, monkeypatch):
     assert list(heads) == ["FC", "NCM", "HC-SOINN", "HC-SOINN+STAR", "HC-SOINN-W", "HC-SOINN-W+STAR"]
     assert heads["HC-SOINN+STAR"]["last"] > 80
     assert heads["HC-SOINN+STAR"]["stored_images"] > 0
+
+
+@pytest.mark.parametrize(
+    ("keys", "home"),
+    [
+        ({"model_name": "coda_hcsoinn"}, "coda_prompt"),
+        ({"model_name": "aper_hcsoinn"}, "aper_adapter"),
+        ({"model_name": "aper_ssf"}, "aper_ssf"),
+        ({"model_name": "simplecil_knn"}, "simplecil"),
+        ({"model_name": "sema", "use_hc_soinn": True}, "sema"),
+        ({"model_name": "ease"}, "ease"),
+        ({"model_name": "ease", "use_hc_soinn": True}, "ease_hcsoinn"),
+    ],
+)
+def test_a_method_without_a_learner_has_that_of_the_one_it_extends(keys, home):
+    assert learner_class(make_settings(keys)[0]).__module__ == f"hcsoinn.models.{home}"
+
+
+@pytest.mark.parametrize(
+    ("name", "code", "lacking"),
+    [
+        ("no_keys", "class Learner: ...", "Settings"),
+        ("no_learner", "from hcsoinn.models import settings\nclass Settings(settings.Settings): ...", "Learner"),
+    ],
+)
+def test_half_a_method_is_refused_by_what_it_lacks(name, code, lacking, tmp_path, monkeypatch):
+    (tmp_path / f"{name}.py").write_text(code)
+    monkeypatch.setattr(models, "__path__", [*models.__path__, str(tmp_path)])
+    with pytest.raises(UserError, match=f"{name}.py defines no {lacking}"):
+        learner_class(make_settings({"model_name": name})[0])

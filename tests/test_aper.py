@@ -12,7 +12,7 @@ from torch.testing import assert_close
 from hcsoinn import HCSOINN
 from hcsoinn.backbone.adapter import Adapter
 from hcsoinn.convs.linears import CosineLinear
-from hcsoinn.models.factory import make_settings
+from hcsoinn.models.methods import make_settings
 from tests.helpers import Stream
 from tests.watching import CLOSE, adapter_features, blocks_run, scramble, training_features, watch_task
 

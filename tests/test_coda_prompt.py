@@ -10,7 +10,8 @@ import torch.nn.functional as F
 from torch.testing import assert_close
 
 from hcsoinn.backbone.coda import OrthogonalRows
-from hcsoinn.models.factory import make_learner, make_preprocessing, make_settings
+from hcsoinn.models.factory import make_learner, make_preprocessing
+from hcsoinn.models.methods import make_settings
 from hcsoinn.utils.errors import UserError
 from tests.helpers import Stream
 from tests.watching import assert_restores, prefixed_features, watch_task

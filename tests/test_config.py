@@ -6,8 +6,8 @@ import sys
 
 import pytest
 
-from hcsoinn.backbone.checkpoints import IN1K, IN21K, TINY
-from hcsoinn.models.factory import make_settings, method_names
+from hcsoinn.backbone.names import IN1K, IN21K, TINY
+from hcsoinn.models.methods import make_settings, method_names
 from hcsoinn.utils.config.files import SHIPPED, read_config
 from tests.helpers import ROOT, write_config
 
@@ -175,6 +175,38 @@ def test_a_bad_command_line_is_refused(refusal):
     assert "did you mean 'demo'?" in refusal("--config", "demmo")
     assert "--config" in refusal()
     assert "--workers" in refusal("--config", "demo", "--workers", "-1")
+
+
+@pytest.mark.parametrize(
+    ("command", "status", "said"),
+    [
+        ("--config demo --set star_lamda=1", 2, "did you mean 'star_lambda'?"),
+        ("--config demo --set model_name=cllor", 2, "did you mean 'cllora'?"),
+        ("--config demo --set device=tpu", 2, "is not a device"),
+        ("--config demo --set dataset=features.npz", 2, "trains on images"),
+        ("learn model photos --config ease_hcsoinn --set ffn_num=0", 2, "ffn_num"),
+        ("embed digits out.npz --set precision=half", 2, "precision"),
+        ("--config coda_hcsoinn --dry-run", 0, '"prompt_param"'),
+    ],
+)
+def test_a_config_is_checked_without_torch(command, status, said, tmp_path):
+    program = [sys.executable, "-X", "importtime", ROOT / "main.py", *command.split()]
+    done = subprocess.run(program, capture_output=True, text=True, cwd=tmp_path)
+    assert done.returncode == status
+    assert said in done.stdout + done.stderr
+    assert "pydantic" in done.stderr
+    assert "torch" not in done.stderr
+
+
+def test_no_shipped_method_needs_torch_for_its_settings():
+    shipped = {read_config(str(path))["model_name"] for path in (ROOT / "exps").glob("*.json")}
+    program = (
+        "import sys; from hcsoinn.models.methods import make_settings;"
+        "[make_settings({'model_name': name}) for name in sys.argv[1:]]; sys.exit('torch' in sys.modules)"
+    )
+    shipped |= {path.stem for path in (ROOT / "models/recipes").glob("*.py")} & {*method_names()}
+    assert shipped >= {"aper_ssf", "ease_hcsoinn", "foster", "sema_hcsoinn"}
+    assert subprocess.run([sys.executable, "-c", program, *shipped], cwd=ROOT).returncode == 0
 
 
 def test_help_does_not_import_torch():

@@ -8,9 +8,9 @@ from pathlib import Path
 
 import pytest
 
-from hcsoinn.models.factory import make_settings, method_names
+from hcsoinn.models.methods import make_settings, method_names
 from hcsoinn.utils.config.files import read_overrides
-from hcsoinn.utils.data.catalogue import NAMES
+from hcsoinn.utils.data.names import NAMES
 from tests.helpers import ROOT, Stream, as_options
 
 PAGE = (ROOT / "docs/config.md").read_text(encoding="utf-8")

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch.testing import assert_close
 
 from hcsoinn import HCSOINN
-from hcsoinn.models.factory import make_settings
+from hcsoinn.models.methods import make_settings
 from hcsoinn.models.task import Task
 from hcsoinn.utils.errors import UserError
 from tests.helpers import Stream

@@ -9,7 +9,7 @@ from sklearn.neighbors import KNeighborsClassifier
 from torch.testing import assert_close
 
 from hcsoinn import load
-from hcsoinn.models.factory import make_settings
+from hcsoinn.models.methods import make_settings
 from hcsoinn.utils import knn
 from tests.helpers import Stream, as_options, copy_classes
 from tests.watching import training_features

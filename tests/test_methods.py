@@ -9,7 +9,7 @@ import torch
 from safetensors.torch import load_file
 from torch.testing import assert_close
 
-from hcsoinn.models.factory import method_names
+from hcsoinn.models.methods import method_names
 from tests.helpers import Stream, needs_cuda
 
 BASELINES = [name for name in method_names() if not name.endswith("_hcsoinn")]

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 from PIL import Image
 
-from hcsoinn.backbone.checkpoints import resolve_checkpoint
+from hcsoinn.backbone.names import resolve_checkpoint
 from hcsoinn.utils.store import Manifest
 from tests.helpers import ROOT, as_options, copy_classes
 

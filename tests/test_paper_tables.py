@@ -5,8 +5,8 @@ from statistics import mean
 import pytest
 from easydict import EasyDict
 
-from hcsoinn.backbone.checkpoints import IN1K
-from hcsoinn.models.factory import make_settings
+from hcsoinn.backbone.names import IN1K
+from hcsoinn.models.methods import make_settings
 from hcsoinn.utils.config.files import read_config
 from scripts.paper import command
 from scripts.paper.accuracy import Table1

@@ -13,10 +13,10 @@ import torch.nn.functional as F
 from torch.testing import assert_close
 
 from hcsoinn import load
-from hcsoinn.backbone.checkpoints import IN21K
+from hcsoinn.backbone.names import IN21K
 from hcsoinn.models import foster, rehearsal
-from hcsoinn.models.factory import make_settings
 from hcsoinn.models.memory import Memory
+from hcsoinn.models.methods import make_settings
 from hcsoinn.models.task import Batch
 from hcsoinn.utils.errors import UserError
 from scripts.paper.rehearsal import Table7

@@ -14,7 +14,7 @@ import torch
 from numpy.testing import assert_allclose, assert_array_equal
 
 from hcsoinn import load
-from hcsoinn.models.factory import method_names
+from hcsoinn.models.methods import method_names
 from hcsoinn.models.pipeline import Pipeline
 from hcsoinn.models.saved import teaching
 from hcsoinn.models.saved.model import Model

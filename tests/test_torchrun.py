@@ -9,7 +9,7 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from hcsoinn.models.factory import make_settings
+from hcsoinn.models.methods import make_settings
 from hcsoinn.utils.machine import Machine
 from hcsoinn.utils.report.results import read_results
 from tests import processes

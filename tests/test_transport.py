@@ -11,7 +11,7 @@ from sklearn.linear_model import Ridge
 
 from hcsoinn import HCSOINN, STAR
 from hcsoinn.models.embedding import Embedder
-from hcsoinn.models.factory import make_settings
+from hcsoinn.models.methods import make_settings
 from hcsoinn.utils import hcsoinn
 from hcsoinn.utils.errors import UserError
 from hcsoinn.utils.herding import herd

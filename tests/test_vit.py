@@ -8,7 +8,8 @@ import torch
 from safetensors.torch import load_file
 from torch.testing import assert_close
 
-from hcsoinn.backbone.checkpoints import TINY, load_checkpoint
+from hcsoinn.backbone.checkpoints import load_checkpoint
+from hcsoinn.backbone.names import TINY
 from hcsoinn.backbone.vit import Hook, ViT
 from tests.helpers import stock_timm, write_config
 

@@ -2,7 +2,6 @@
 
 import os
 import platform
-import re
 import time
 from collections import defaultdict
 from collections.abc import Iterator
@@ -15,16 +14,8 @@ import torch
 
 from hcsoinn import __version__
 from hcsoinn.utils import team
+from hcsoinn.utils.config.devices import device_name
 from hcsoinn.utils.errors import UserError
-
-
-def device_name(device: int | str) -> str:
-    """`cpu`, `cuda` or `cuda:N`, from those or from PILOT's indices, where -1 is the CPU."""
-    name = str(device).lower()
-    name = "cpu" if name == "-1" else f"cuda:{name}" if name.isdecimal() else name
-    if not re.fullmatch(r"cpu|cuda(:(0|[1-9]\d?))?", name):
-        raise UserError(f"{device!r} is not a device: use cpu, cuda, or the index of a GPU")
-    return name
 
 
 def _own_device(names: list[str]) -> torch.device:

@@ -14,6 +14,7 @@ from torch import Tensor
 from hcsoinn.convs.extractor import Extractor
 from hcsoinn.models import factory
 from hcsoinn.models.embedding import BATCH_SIZE, Embedder
+from hcsoinn.models.methods import make_settings, method_name
 from hcsoinn.models.pipeline import Pipeline
 from hcsoinn.models.settings import Settings
 from hcsoinn.models.task import Batch
@@ -161,12 +162,12 @@ def saved_settings(saved: store.Saved, keys: Mapping[str, Any]) -> tuple[Setting
     if saved.manifest.preprocessing is None:
         raise UserError(f"{saved.folder} was learned from a feature file, so it has no backbone to read images with")
     try:
-        before = factory.make_settings(config)[0].model_dump()
+        before = make_settings(config)[0].model_dump()
     except UserError as error:
         raise UserError(f"{saved.folder / store.MANIFEST}: {error}") from None
     changed = "model_name"
-    if factory.method_name(config | dict(keys)) == before["model_name"]:
-        settings, ignored = factory.make_settings(config | dict(keys))
+    if method_name(config | dict(keys)) == before["model_name"]:
+        settings, ignored = make_settings(config | dict(keys))
         changed = differences(before, settings.model_dump() | {key: before[key] for key in MOVABLE})
     if changed:
         raise UserError(f"{saved.folder} keeps the settings that it was made with, and these differ in {changed}")

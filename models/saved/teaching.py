@@ -9,10 +9,10 @@ import numpy as np
 
 from hcsoinn.models import factory
 from hcsoinn.models.base import Learner
+from hcsoinn.models.plan import TrainingSettings
+from hcsoinn.models.saved.keys import model_keys, new_settings
 from hcsoinn.models.saved.model import Model, rebuild, saved_settings
-from hcsoinn.models.training import TrainingSettings
 from hcsoinn.utils import store
-from hcsoinn.utils.data.catalogue import NO_DATASET
 from hcsoinn.utils.data.dataset import Split
 from hcsoinn.utils.data.images import check_images, open_image
 from hcsoinn.utils.data.labelled import as_split, read_labelled
@@ -21,12 +21,6 @@ from hcsoinn.utils.files import claimed
 from hcsoinn.utils.machine import Machine
 from hcsoinn.utils.report.log import log
 
-FROZEN = {  # the method where none is named
-    "model_name": "simplecil",
-    **dict.fromkeys(("use_hc_soinn", "use_whitening"), True),
-    **dict.fromkeys(("eval_fc", "use_ncm", "use_paper_head"), False),
-}
-STREAM_KEYS = ("dataset", "init_cls", "increment", "shuffle", "max_classes", "train_per_class", "test_per_class")
 PLANNED_TASKS = 10  # a recipe's prompt pool is shared out as if for its ten tasks, and grows past them
 
 
@@ -36,11 +30,10 @@ class Lesson:
     def __init__(self, folder: Path, source: Path, keys: dict[str, Any]) -> None:
         self.folder, self.source = folder, source
         self.saved = store.read(folder) if store.holds_model(folder) else None
-        own = {key: value for key, value in keys.items() if key not in STREAM_KEYS}
+        own = model_keys(keys)
         if self.saved is None:
             store.check_vacant(folder)
-            defaults = {} if "model_name" in own else FROZEN
-            self.settings, ignored = factory.make_settings(defaults | own | {"dataset": NO_DATASET})
+            self.settings, ignored = new_settings(keys)
         else:
             manifest = self.saved.manifest
             if manifest.run and len(manifest.task_sizes) < manifest.planned_tasks:

@@ -17,11 +17,12 @@ import torch
 from PIL import Image
 from torch import nn
 
-from hcsoinn.backbone.checkpoints import IN1K
+from hcsoinn.backbone.names import IN1K
 from hcsoinn.convs.extractor import Extractor
 from hcsoinn.models import factory
+from hcsoinn.models.saved.keys import new_settings
 from hcsoinn.models.saved.model import Model
-from hcsoinn.models.saved.teaching import FROZEN, PLANNED_TASKS, Lesson
+from hcsoinn.models.saved.teaching import PLANNED_TASKS, Lesson
 from hcsoinn.utils.data.dataset import FINGERPRINT_BYTES, Split
 from hcsoinn.utils.data.loader import Loader
 from hcsoinn.utils.machine import Machine
@@ -44,7 +45,7 @@ def large_model(folder: Path, backbone: Extractor, classes: int, images: int) ->
     features = rng.standard_normal((classes, WIDTH), np.float32)[labels]
     features += rng.standard_normal(features.shape, np.float32)
     split = Split(features, labels, torch.from_numpy)
-    model = Model(folder, factory.make_settings(FROZEN)[0], backbone, CPU, PLANNED_TASKS)
+    model = Model(folder, new_settings({})[0], backbone, CPU, PLANNED_TASKS)
     embedder = model.embedder(split)
     embedder.loader = Loader(split, None, CPU)
     with patch.object(backbone, "model", nn.Identity()):

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from hcsoinn.backbone.checkpoints import IN21K
+from hcsoinn.backbone.names import IN21K
 
 from .accuracy import TOPOLOGIES
 from .runs import METHODS, REHEARSAL, Run

@@ -1,6 +1,5 @@
-"""What the `dataset` key can name: one of PILOT's sets, `digits`, an image folder, a label file or a feature file."""
+"""Opens the data set that the `dataset` key names."""
 
-from dataclasses import dataclass
 from functools import partial
 from importlib import import_module
 from pathlib import Path
@@ -13,50 +12,9 @@ from hcsoinn.utils.data.dataset import Dataset, Split
 from hcsoinn.utils.data.features import read_features
 from hcsoinn.utils.data.images import open_image
 from hcsoinn.utils.data.labelled import as_dataset, read_dataset, read_labelled
+from hcsoinn.utils.data.names import PILOT_SETS, is_feature_file
 from hcsoinn.utils.data.tasks import arrange
-from hcsoinn.utils.errors import UserError, first_line, suggest
-
-PILOT_README = "https://github.com/LAMDA-CL/LAMDA-PILOT (the README's Datasets section has the split archive)"
-
-
-@dataclass(frozen=True)
-class Named:
-    folders: tuple[str, ...]  # under the data root; the first is PILOT's
-    classes: int
-    source: str = PILOT_README
-    archive: str | None = None  # the class of torchvision that downloads it when there are no class folders
-
-
-CIFAR_PAGE = "https://www.cs.toronto.edu/~kriz/cifar.html"
-PILOT_SETS = {
-    "cifar224": Named(("cifar224", "cifar100"), 100, CIFAR_PAGE, "CIFAR100"),
-    "cifar100": Named(("cifar100", "cifar224"), 100, CIFAR_PAGE, "CIFAR100"),
-    "cifar10": Named(("cifar10",), 10, CIFAR_PAGE, "CIFAR10"),
-    "cub": Named(("cub",), 200),
-    "imagenetr": Named(("imagenet-r", "imagenetr"), 200),
-    "imageneta": Named(("imagenet-a", "imageneta"), 200),
-    "objectnet": Named(("objectnet",), 200),
-    "omnibenchmark": Named(("omnibenchmark",), 300),
-    "vtab": Named(("vtab-cil/vtab", "vtab"), 50),
-    "imagenet100": Named(("imagenet100", "imagenet"), 100, "https://image-net.org"),
-    "imagenet1000": Named(("imagenet", "imagenet1000"), 1000, "https://image-net.org"),
-}
-NAMES = (*PILOT_SETS, "digits")
-NO_DATASET = "none"  # that of a model which `learn` made
-
-
-def resolve_dataset(dataset: str) -> str:
-    """A name in lower case, or else an absolute path. A path need not exist yet, but a bare word is no path."""
-    if dataset.lower() in (*NAMES, NO_DATASET):
-        return dataset.lower()
-    path = Path(dataset).expanduser()
-    if not dataset or not (path.exists() or path.suffix or path.name != dataset):
-        raise UserError(f"{dataset!r} is neither a folder nor one of {', '.join(NAMES)}{suggest(dataset, NAMES)}")
-    return str(path.resolve())
-
-
-def is_feature_file(dataset: str) -> bool:
-    return dataset.lower().endswith(".npz")
+from hcsoinn.utils.errors import UserError, first_line
 
 
 def load_dataset(dataset: str, root: Path) -> Dataset:

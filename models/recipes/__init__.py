@@ -1,0 +1,1 @@
+"""Each method's keys, with its CIFAR-100 recipe as their defaults. Nothing here imports torch."""
