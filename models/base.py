@@ -77,6 +77,11 @@ class Learner(nn.Module, ABC):
         return range(self.space(len(self.tasks) - 1).stop)
 
     @property
+    def remembers(self) -> bool:
+        """If not, `scores` learns by training alone."""
+        return type(self).remember is not Learner.remember
+
+    @property
     def embed_batch_size(self) -> int | None:
         """Set only by a method whose features depend on the batch. Otherwise the device decides."""
         return None

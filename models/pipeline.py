@@ -6,6 +6,7 @@ from torch import Tensor
 
 from hcsoinn.models.base import Learner
 from hcsoinn.models.embedding import Embedder
+from hcsoinn.models.heads.base import OwnHead
 from hcsoinn.models.heads.lineup import make_heads
 from hcsoinn.models.task import Task
 from hcsoinn.utils.errors import UserError
@@ -24,6 +25,10 @@ class Pipeline:
         self.device = device
         self.clock = Stopwatch(device)
 
+    @property
+    def reads_training_features(self) -> bool:
+        return self.learner.remembers or not all(isinstance(head, OwnHead) for head in self.heads.values())
+
     def learn(self, classes: range, images: Embedder) -> None:
         """Learn the next task: the images of `classes`. Of the others, only the stored ones are read."""
         learner = self.learner
@@ -41,7 +46,8 @@ class Pipeline:
             self.grow(classes)
             learner.versions.update(learner.fit(task))
         with self.clock("embed training images"):
-            if not task.features(learner.space(task.index)).isfinite().all():
+            wanted = ids if self.reads_training_features else ids[:4]  # a few show whether the weights are sound
+            if not images(wanted, learner.space(task.index)).isfinite().all():
                 raise UserError(f"the features became NaN or infinite in task {task.index}: lower the learning rate")
         with torch.no_grad():
             learner.remember(task)

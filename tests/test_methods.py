@@ -10,6 +10,7 @@ from safetensors.torch import load_file
 from torch.testing import assert_close
 
 from hcsoinn.models.methods import method_names
+from hcsoinn.utils.errors import UserError
 from tests.helpers import Stream, needs_cuda
 
 BASELINES = [name for name in method_names() if not name.endswith("_hcsoinn")]
@@ -93,3 +94,27 @@ def test_a_method_learns_on_a_gpu(name, precision, tiny):
     scores = stream.pipeline.scores(stream.embed(TEST_IDS))
     assert all(values.is_cuda and values.isfinite().all() for values in scores.values())
     assert (scores["HC-SOINN+STAR"].argmax(1).cpu().numpy() == stream.data.test.labels).mean() > 0.8
+
+
+def test_a_linear_layer_alone_needs_no_pass_over_the_training_images(tiny, monkeypatch):
+    seen, scores = [], []
+    for use_ncm in (True, False):
+        stream = Stream(tiny, "coda_prompt", use_ncm=use_ncm)
+        monkeypatch.setattr(stream.train, "keep", lambda ids: None)
+        seen.append(len(stream.learn().train.rows[0]))
+        scores.append(stream.pipeline.scores(stream.embed())["FC"])
+    assert seen[0] == len(stream.data.train.ids_of(stream.tasks[0])) > seen[1] == 4
+    assert_close(*scores, atol=0, rtol=0)
+
+
+@pytest.mark.parametrize("use_ncm", [True, False])
+def test_weights_that_the_last_step_ruins_end_the_run(use_ncm, tiny, monkeypatch):
+    stream = Stream(tiny, "coda_prompt", use_ncm=use_ncm)
+    monkeypatch.setattr(stream.learner, "fit", lambda task: stream.learner.pools.apply(_ruin) and [0])
+    with pytest.raises(UserError, match="features became NaN or infinite in task 0"):
+        stream.learn()
+
+
+def _ruin(module):
+    for parameter in module.parameters(recurse=False):
+        parameter.data.fill_(torch.nan)

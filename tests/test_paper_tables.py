@@ -1,5 +1,6 @@
 """The shipped configs, and the tables of ordinary runs: Tables 1, 2 and 6."""
 
+import json
 from statistics import mean
 
 import pytest
@@ -108,6 +109,8 @@ def test_the_tables_share_their_runs_and_go_on_past_a_failure(stand_in, tmp_path
     status, rows = reproduce("table6", tmp_path, *options, "--dataset", "cub", keys=keys)
     assert (status, rows[0]["Nodes"]) == (0, f"{mean(runs['simplecil_hcsoinn']['HC-SOINN']['nodes']):.2f}")
     assert len(read_runs(tmp_path)) == 8  # KAC's is the only new one
+    scored = [list(json.loads(path.read_text())["heads"]) for path in tmp_path.rglob("results.json")]
+    assert [names for names in scored if "KAC" in names] == [["KAC"]]
     assert {path.suffix for path in tmp_path.glob("paper/table1-quick.*")} == {".md", ".csv", ".tex"}
 
 

@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 
 from hcsoinn.models import factory
-from hcsoinn.models.base import Learner
 from hcsoinn.models.plan import TrainingSettings
 from hcsoinn.models.saved.keys import model_keys, new_settings
 from hcsoinn.models.saved.model import Model, rebuild, saved_settings
@@ -108,7 +107,7 @@ class Lesson:
             pipeline.learn(classes, images)
         more = len(model.ledger) + np.flatnonzero(new.labels < classes.start)
         pipeline.revisit(more, images)
-        if len(more) and model.head == self.settings.own_head and type(pipeline.learner).remember is Learner.remember:
+        if len(more) and model.head == self.settings.own_head and not pipeline.learner.remembers:
             log.warning(
                 f"{model.head} learns only by training, so more images of known classes change only other heads."
             )
