@@ -99,3 +99,22 @@ def test_a_large_class_is_linked_a_buffer_at_a_time(monkeypatch):
     clusters = clustering.cluster(features, None, 10, "average")
     assert linked == [100, 110, 110, 60]
     np.testing.assert_allclose(clusters.sizes @ clusters.centres, features.sum(axis=0))
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_a_large_class_of_float32_is_cut_as_by_scipy(seed, monkeypatch):
+    monkeypatch.setattr(clustering, "LARGE", 100)
+    features = multimodal(seed, n=400, width=64).astype(np.float32)
+    clusters, groups = clustering.cluster(features, None, 30, "average"), oracle.cluster(features, 30, "average")
+    assert clusters.sizes.tolist() == [len(rows) for rows in groups]
+    np.testing.assert_allclose(clusters.centres, [features[rows].mean(axis=0) for rows in groups], atol=1e-5)
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_copies_that_differ_by_rounding_alone_never_leave_too_many_clusters(seed, monkeypatch):
+    monkeypatch.setattr(clustering, "LARGE", 100)
+    rng = np.random.default_rng(seed)
+    features = (multimodal(seed, n=3).repeat(100, axis=0) * rng.uniform(1, 3, (300, 1))).astype(np.float32)
+    for k in (3, 5, 20):
+        sizes = clustering.cluster(features, None, k, "average").sizes
+        assert 3 <= len(sizes) <= k and sizes.sum() == 300

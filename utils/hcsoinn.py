@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from numpy.typing import ArrayLike
 from sklearn.base import BaseEstimator, ClassifierMixin
-from sklearn.utils._param_validation import Interval, StrOptions
+from sklearn.utils._param_validation import Interval, StrOptions, validate_parameter_constraints
 from sklearn.utils.validation import check_is_fitted, validate_data
 
 from hcsoinn.utils.state import State
@@ -325,7 +325,8 @@ class HCSOINN(ClassifierMixin, BaseEstimator):
         return (torch.lerp(to_node, to_mean, alpha) for to_mean, to_node in self._views(X))
 
     def _alpha(self) -> float:
-        self._validate_params()  # α may be set after fitting
+        """It may be set after fitting. To check every setting again would add a tenth to a lone query."""
+        validate_parameter_constraints(self._parameter_constraints, {"alpha": self.alpha}, type(self).__name__)
         return (ALPHA if self.whiten else 0.5) if self.alpha is None else float(self.alpha)
 
     def __sklearn_is_fitted__(self) -> bool:

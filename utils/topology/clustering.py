@@ -4,7 +4,6 @@ from typing import NamedTuple
 
 import numpy as np
 from scipy.cluster import hierarchy
-from scipy.linalg import get_blas_funcs
 from scipy.sparse import csc_array
 from scipy.spatial.distance import squareform
 
@@ -12,6 +11,7 @@ from hcsoinn.utils.topology.sphere import unit
 
 LINKAGES = ("average", "complete", "single", "weighted")  # SciPy's other methods assume Euclidean distances
 BUFFER = 5000  # samples linked at a time: linkage takes quadratic memory
+LARGE = 1200  # past this many, whole rows of float32 are linked faster than SciPy's packed triangle of float64
 
 
 class Clusters(NamedTuple):
@@ -44,21 +44,19 @@ def cluster(features: np.ndarray, known: Clusters | None, k: int | None, linkage
 
 def _link(clusters: Clusters, linkage: str) -> np.ndarray:
     """The dendrogram, as SciPy writes it: merge i of n clusters is (one side, the other, distance) and makes n + i."""
-    syrk = get_blas_funcs("syrk", [clusters.directions])  # the Gram product, of which only one triangle is computed
-    gram = np.empty((len(clusters.sizes),) * 2, syrk.dtype)  # `squareform` would copy a view, and one in BLAS's order
-    syrk(1.0, clusters.directions.T, c=gram.T, overwrite_c=True, trans=True, lower=True)
-    distances = np.subtract(1, squareform(gram, checks=False), dtype=np.float64)
-    if linkage == "average" and clusters.sizes.max() > 1:
-        return _link_by_size(squareform(distances), clusters.sizes)
-    return hierarchy.linkage(distances, linkage)[:, :3]
+    distances = clusters.directions @ clusters.directions.T  # NumPy computes one triangle, so it is exactly symmetric
+    np.subtract(1, distances, out=distances)
+    if linkage == "average" and (clusters.sizes.max() > 1 or len(distances) > LARGE):
+        return _link_by_size(distances, clusters.sizes)
+    return hierarchy.linkage(squareform(distances, checks=False), linkage)[:, :3]
 
 
 def _link_by_size(distances: np.ndarray, sizes: np.ndarray) -> np.ndarray:
     """Average linkage from clusters of unequal size, which SciPy lacks, by the nearest-neighbour chain."""
-    n, sizes = len(sizes), sizes.copy()
+    n, weights = len(sizes), sizes.tolist()
     np.fill_diagonal(distances, np.inf)
     names = list(range(n))  # what the dendrogram calls the cluster in each row
-    gone = np.zeros(n)  # infinite for a row that has been merged into another
+    gone = np.zeros(n, distances.dtype)  # infinite for a row that has been merged into another
     merges: list[tuple[int, int, float]] = []
     chain = [0]
     while len(merges) < n - 1:
@@ -70,8 +68,10 @@ def _link_by_size(distances: np.ndarray, sizes: np.ndarray) -> np.ndarray:
         a, b = sorted(chain[-2:])  # each other's nearest; the lower row lives on, so row 0 always does
         chain = chain[:-2] or [0]
         merges.append((names[a], names[b], distances[a, b]))
-        distances[a] = distances[:, a] = (sizes[a] * distances[a] + sizes[b] * distances[b]) / (sizes[a] + sizes[b])
-        names[a], sizes[a], gone[b] = n + len(merges) - 1, sizes[a] + sizes[b], np.inf
+        mean = (weights[a] * distances[a] + weights[b] * distances[b]) / (weights[a] + weights[b])
+        # Rounding must not take a mean below both its terms: the chain and the cut rely on that.
+        distances[a] = distances[:, a] = np.maximum(mean, np.minimum(distances[a], distances[b]))
+        names[a], weights[a], gone[b] = n + len(merges) - 1, weights[a] + weights[b], np.inf
     return np.array(merges)
 
 
