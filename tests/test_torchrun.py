@@ -1,6 +1,7 @@
 """Two real processes, on gloo, against one."""
 
 import os
+import socket
 import subprocess
 import sys
 
@@ -17,13 +18,15 @@ from tests.helpers import ROOT, as_options, needs_cuda, write_config
 from tests.teamwork import outcome
 from tests.test_methods import BASELINES, EVERY_HEAD, MEMORY, NEED_TWELVE_BLOCKS
 
+LAUNCHER = [sys.executable, "-m", "torch.distributed.run", "--local-addr=127.0.0.1"]
+ONE_THREAD = os.environ | {"OMP_NUM_THREADS": "1"}
+
 
 def torchrun(*argv, count=2):
-    launch = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
     done = subprocess.run(
-        [*launch, f"--nproc-per-node={count}", *map(str, argv)],
+        [*LAUNCHER, "--standalone", f"--nproc-per-node={count}", *map(str, argv)],
         cwd=ROOT,
-        env=os.environ | {"OMP_NUM_THREADS": "1"},
+        env=ONE_THREAD,
         capture_output=True,
         text=True,
         timeout=600,
@@ -79,6 +82,29 @@ def test_a_run_that_one_process_began_is_finished_by_two_and_written_once(cli, c
     one, two = (read_results(tmp_path / name / "seed_1/results.json") for name in ("one", "two"))
     assert (one.environment.processes, two.environment.processes) == (1, 2)
     assert two.heads["HC-SOINN+STAR"] == one.heads["HC-SOINN+STAR"]
+
+
+def test_two_machines_need_no_shared_disk(cli, cases, tmp_path):
+    """A machine here is a launcher with a working folder of its own."""
+    config = write_config(tmp_path / "c.json", cases["cllora"])
+    assert cli("--config", config, "--output", tmp_path / "one")[0] == 0
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    launch = [*LAUNCHER, "--nnodes=2", "--master-addr=127.0.0.1", f"--master-port={port}"]
+    work, nodes = [ROOT / "main.py", "--config", config, "--output", "run"], []
+    for rank in "01":
+        (tmp_path / rank).mkdir()
+        nodes.append(subprocess.Popen([*launch, f"--node-rank={rank}", *work], cwd=tmp_path / rank, env=ONE_THREAD))
+    try:
+        assert [node.wait(600) for node in nodes] == [0, 0]
+    finally:
+        for node in nodes:
+            node.terminate()
+
+    one, two = (read_results(tmp_path / name / "seed_1/results.json") for name in ("one", "0/run"))
+    assert two.environment.processes == 2
+    assert two.heads["HC-SOINN+STAR"] == one.heads["HC-SOINN+STAR"]
+    assert not any((tmp_path / "1").iterdir())
 
 
 def test_features_are_exported_in_shards(cli, small, pictures, tmp_path):

@@ -61,7 +61,7 @@ def commands(bench: Bench) -> Table:
 def _time_commands(bench: Bench, size: int) -> dict[str, float]:
     with tempfile.TemporaryDirectory() as scratch:
         photos, model, out = (Path(scratch, name) for name in ("photos", "model", "out"))
-        files = _write_photos(photos, size)
+        files = write_photos(photos, size)
         device = str(bench.machine.device)
         keys = ["--set", f"backbone_type={bench.backbone}", "--set", f"backbone_weights={json.dumps(bench.weights)}"]
 
@@ -89,10 +89,10 @@ def _time_commands(bench: Bench, size: int) -> dict[str, float]:
         return dict(zip(cases, bench.best(*cases.values()), strict=True))
 
 
-def _write_photos(folder: Path, size: int) -> list[Path]:
-    """Smooth JPEGs of 640 × 480 pixels."""
+def write_photos(folder: Path, size: int, shape: tuple[int, int] = (640, 480)) -> list[Path]:
+    """Smooth JPEGs, in class folders."""
     rng, files = np.random.default_rng(0), [folder / f"{index % CLASSES}/{index}.jpg" for index in range(size)]
     for file in files:
         file.parent.mkdir(parents=True, exist_ok=True)
-        Image.fromarray(rng.integers(0, 256, (24, 32, 3), dtype=np.uint8)).resize((640, 480)).save(file)
+        Image.fromarray(rng.integers(0, 256, (24, 32, 3), dtype=np.uint8)).resize(shape).save(file)
     return files
