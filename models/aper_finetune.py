@@ -6,6 +6,7 @@ from torch import Tensor, nn
 
 from hcsoinn.backbone.vit import ViT
 from hcsoinn.models.aper import AperLearner
+from hcsoinn.models.recipes.aper_finetune import Settings
 
 
 class FullCopy(nn.Module):
@@ -18,5 +19,7 @@ class FullCopy(nn.Module):
 
 
 class Learner(AperLearner):
+    settings: Settings
+
     def make_tuner(self) -> nn.Module:
         return FullCopy(self.backbone)

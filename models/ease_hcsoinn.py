@@ -11,10 +11,13 @@ from torch import Tensor
 
 from hcsoinn.models import ease
 from hcsoinn.models.base import Classifier
+from hcsoinn.models.recipes.ease_hcsoinn import Settings
 from hcsoinn.utils.hcsoinn import HCSOINN
 
 
 class Learner(ease.Learner):
+    settings: Settings
+
     def head_scores(self, classifier: Classifier, features: Tensor, space: range) -> Tensor:
         if not isinstance(classifier, HCSOINN):
             return super().head_scores(classifier, features, space)

@@ -60,6 +60,7 @@ def learner_class(settings: Settings) -> "type[Learner]":
     name, known = settings.model_name, method_names()
     extended = [base.__module__.rpartition(".")[2] for base in type(settings).__mro__]
     for each in [f"{name}_hcsoinn"] * settings.use_hc_soinn + [name, *extended]:
-        if each in known and hasattr(module := import_module(f"{models.__name__}.{each}"), "Learner"):
-            return module.Learner
+        learner = each in known and getattr(import_module(f"{models.__name__}.{each}"), "Learner", None)
+        if learner and learner.__module__ != f"{models.__name__}.base":
+            return learner
     raise UserError(f"model_name: models/{name}.py defines no Learner")

@@ -6,7 +6,6 @@ from torch import Tensor
 
 from hcsoinn.models.base import Learner
 from hcsoinn.models.embedding import Embedder
-from hcsoinn.models.heads.base import OwnHead
 from hcsoinn.models.heads.lineup import make_heads
 from hcsoinn.models.task import Task
 from hcsoinn.utils.errors import UserError
@@ -27,7 +26,7 @@ class Pipeline:
 
     @property
     def reads_training_features(self) -> bool:
-        return self.learner.remembers or not all(isinstance(head, OwnHead) for head in self.heads.values())
+        return self.learner.remembers or any(head.reads_training_features for head in self.heads.values())
 
     def learn(self, classes: range, images: Embedder) -> None:
         """Learn the next task: the images of `classes`. Of the others, only the stored ones are read."""

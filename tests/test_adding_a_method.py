@@ -8,9 +8,11 @@ import sys
 import pytest
 
 from hcsoinn import models
-from hcsoinn.models.methods import learner_class, make_settings
+from hcsoinn.models.methods import learner_class, make_settings, method_names
 from hcsoinn.utils.errors import UserError
 from tests.helpers import ROOT
+
+IMPORTS = "from hcsoinn.models import settings\nfrom hcsoinn.models.base import Learner\n"
 
 
 def test_the_example_gets_hcsoinn_and_star(cli, tiny, tmp_path, monkeypatch):
@@ -50,7 +52,7 @@ def test_a_method_without_a_learner_has_that_of_the_one_it_extends(keys, home):
     ("name", "code", "lacking"),
     [
         ("no_keys", "class Learner: ...", "Settings"),
-        ("no_learner", "from hcsoinn.models import settings\nclass Settings(settings.Settings): ...", "Learner"),
+        ("no_learner", f"{IMPORTS}class Settings(settings.Settings): ...", "Learner"),
     ],
 )
 def test_half_a_method_is_refused_by_what_it_lacks(name, code, lacking, tmp_path, monkeypatch):
@@ -58,3 +60,14 @@ def test_half_a_method_is_refused_by_what_it_lacks(name, code, lacking, tmp_path
     monkeypatch.setattr(models, "__path__", [*models.__path__, str(tmp_path)])
     with pytest.raises(UserError, match=f"{name}.py defines no {lacking}"):
         learner_class(make_settings({"model_name": name})[0])
+
+
+def test_any_baseline_takes_a_file_that_switches_the_plugin_on(tmp_path, monkeypatch):
+    code = (ROOT / "models/coda_hcsoinn.py").read_text(encoding="utf-8")
+    names = [name for name in method_names() if (ROOT / f"models/recipes/{name}.py").exists()]
+    for name in names:
+        (tmp_path / f"my_{name}_hcsoinn.py").write_text(code.replace("coda_prompt", name), encoding="utf-8")
+    monkeypatch.setattr(models, "__path__", [*models.__path__, str(tmp_path)])
+    found = [learner_class(make_settings({"model_name": f"my_{name}_hcsoinn"})[0]).__module__ for name in names]
+    assert "aper_ssf" in names
+    assert found == [f"hcsoinn.models.{name}" for name in names]

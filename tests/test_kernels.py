@@ -29,25 +29,41 @@ def test_attention_in_bfloat16_trains_as_the_fused_kernel_does_in_float32():
     assert_close(*([out, *torch.autograd.grad(out.square().sum(), inputs)] for out in outputs), atol=0.06, rtol=0.03)
 
 
-@pytest.mark.skipif(not torch.cpu._is_avx512_bf16_supported(), reason="no bfloat16 in this CPU")
-def test_bfloat16_products_follow_weights_that_are_loaded_trained_or_copied():
-    def check(layer):
-        x, found = torch.randn(3, 7, 12, requires_grad=True), []
-        for product in (layer, lambda x: nn.functional.linear(x, layer.weight, layer.bias)):
-            with torch.autocast("cpu", torch.bfloat16):
-                out = product(x)
-            found.append([out, *torch.autograd.grad(out.square().sum(), x)])
-        assert_close(*found, atol=0.03, rtol=0.02)
+def assert_multiplies_as_autocast_does(layer):
+    x, found = torch.randn(3, 7, 12, requires_grad=True), []
+    for product in (layer, lambda x: nn.functional.linear(x, layer.weight, layer.bias)):
+        with torch.autocast("cpu", torch.bfloat16):
+            out = product(x)
+        found.append([out, *torch.autograd.grad(out.square().sum(), x)])
+    assert_close(*found, atol=0.03, rtol=0.02)
 
+
+@pytest.fixture
+def layer():
+    if not torch.cpu._is_avx512_bf16_supported():
+        pytest.skip("no bfloat16 in this CPU")
     torch.manual_seed(0)
     layer = nn.Linear(12, 20).requires_grad_(False)
     use_onednn(layer)
-    check(layer)
-    layer.load_state_dict(nn.Linear(12, 20).state_dict())
-    check(layer)
-    twin = deepcopy(layer).requires_grad_(True)
-    twin(torch.ones(1, 12)).sum().backward()
-    torch.optim.SGD(twin.parameters(), lr=0.3, fused=True).step()
-    check(twin.requires_grad_(False))
-    check(layer)
-    assert list(layer.state_dict()) == ["weight", "bias"]
+    return layer
+
+
+def test_a_copy_of_the_backbone_multiplies_by_its_weights_as_they_are_now(layer):
+    assert_multiplies_as_autocast_does(layer)
+    twin = deepcopy(layer)
+    for _ in range(2):
+        twin.weight.data.normal_(std=0.2)
+        assert_multiplies_as_autocast_does(twin)
+    assert_multiplies_as_autocast_does(layer)
+
+
+def test_a_layer_trains_after_its_first_use_in_inference_mode(layer):
+    with torch.inference_mode(), torch.autocast("cpu", torch.bfloat16):
+        made_there = deepcopy(layer)
+        assert_close(made_there(torch.ones(1, 12)), layer(torch.ones(1, 12)))
+    assert_multiplies_as_autocast_does(layer)
+
+
+def test_a_callers_float16_stays_float16(layer):
+    with torch.autocast("cpu", torch.float16):
+        assert layer(torch.ones(1, 12)).dtype == torch.float16

@@ -30,6 +30,8 @@ def space_name(space: range) -> str:
 class Head(ABC):
     """In each task: `prepare`, and after training `follow` the drift, `add` the new classes and give `scores`."""
 
+    reads_training_features = True
+
     def __init__(self, learner: Learner) -> None:
         self.learner = learner
 
@@ -72,6 +74,8 @@ class Head(ABC):
 
 class OwnHead(Head):
     """A classifier of the method's own, which learns with the learner."""
+
+    reads_training_features = False
 
     def __init__(self, learner: Learner, classifier: Callable[[Tensor], Tensor]) -> None:
         super().__init__(learner)

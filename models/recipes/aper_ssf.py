@@ -2,4 +2,6 @@
 
 from hcsoinn.models.recipes.aper import AperSettings
 
-Settings = AperSettings
+
+class Settings(AperSettings):
+    """It has none of its own."""

@@ -28,6 +28,8 @@ PASSES = 3  # over the test images
 class Alone(Head):
     """A head that shares no features with the others, and so takes the time that it would in a run of its own."""
 
+    reads_training_features = False  # of those that the pipeline embeds
+
     def __init__(self, head: Head) -> None:
         super().__init__(head.learner)
         self.head = head

@@ -52,7 +52,7 @@ def _link(clusters: Clusters, linkage: str) -> np.ndarray:
 
 
 def _link_by_size(distances: np.ndarray, sizes: np.ndarray) -> np.ndarray:
-    """Average linkage from clusters of unequal size, which SciPy lacks, by the nearest-neighbour chain."""
+    """Average linkage by the nearest-neighbour chain. Unlike SciPy's it takes sizes. It overwrites `distances`."""
     n, weights = len(sizes), sizes.tolist()
     np.fill_diagonal(distances, np.inf)
     names = list(range(n))  # what the dendrogram calls the cluster in each row
