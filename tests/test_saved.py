@@ -125,6 +125,12 @@ def test_a_model_of_format_1_still_opens_and_learns(name, learn, small, pictures
     assert load("m").classes == [f"class-{label:03}" for label in range(6)]
 
 
+def test_a_model_loads_and_scores_in_inference_mode(model, queries):
+    with torch.inference_mode():
+        scores = load(model, changes={"precision": "auto"}).scores(queries)
+    assert_allclose(scores, load(model, changes={"precision": "auto"}).scores(queries), atol=1e-5)
+
+
 def test_a_killed_learn_leaves_the_old_model_or_the_new(model, learn, pictures, queries, tmp_path):
     lesson = copy_classes(pictures, tmp_path / "three", range(3))
     learn(shutil.copytree(model, tmp_path / "new"), lesson)
