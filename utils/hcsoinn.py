@@ -308,7 +308,8 @@ class HCSOINN(ClassifierMixin, BaseEstimator):
     def _views(self, X: Any) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
         self._check_fitted()
         queries = as_queries(X)
-        validate_data(self, X, reset=False, skip_check_array=True)
+        if hasattr(self, "feature_names_in_") or not torch.is_tensor(X) or queries.shape[1] != self.n_features_in_:
+            validate_data(self, X, reset=False, skip_check_array=True)  # slow, beside a lone query
         place = queries.device, torch.promote_types(queries.dtype, torch.float32)
         if place not in self._prototypes:
             self._prototypes[place] = self._stack(*place)
