@@ -87,7 +87,7 @@ class Run:
         shipped, _ = make_settings(keys)
         self.changed = [key for key, value in self.settings if value != dict(shipped).get(key)]
         if self.heads == ("KAC",):  # the others would cost passes over the images, and are not shown
-            self.settings = self.settings.model_copy(update=dict(HeadSettings(use_ncm=False)))
+            self.settings = self.settings.model_copy(update=dict(HeadSettings.model_validate({"use_ncm": False})))
             self.changed = [key for key in self.changed if key not in HeadSettings.model_fields]
 
     @property
