@@ -125,7 +125,7 @@ def learn(argv: list[str]) -> None:
 
     from hcsoinn.models.saved.keys import new_settings
 
-    if not args.model.exists():
+    if not any(args.model.glob("*")):
         new_settings(keys)  # a mistake shows before torch has loaded
 
     from hcsoinn.models.saved.teaching import Lesson

@@ -185,6 +185,7 @@ def test_a_bad_command_line_is_refused(refusal):
         ("--config demo --set device=tpu", 2, "is not a device"),
         ("--config demo --set dataset=features.npz", 2, "trains on images"),
         ("learn model photos --config ease_hcsoinn --set ffn_num=0", 2, "ffn_num"),
+        ("learn . photos --set hcsoinn_w_alpha=2", 2, "hcsoinn_w_alpha"),
         ("embed digits out.npz --set precision=half", 2, "precision"),
         ("--config coda_hcsoinn --dry-run", 0, '"prompt_param"'),
     ],
