@@ -21,9 +21,8 @@ class Ablation(Watcher):
         super().__init__(pipeline)
         variant = Variants(self.learner)
         unrefined: dict[str, Any] = {"hcsoinn_use_soinn_refinement": False}
-        matched: dict[str, Any] = unrefined | {
-            "hcsoinn_max_proto_per_class": 18
-        }  # about as many nodes as refinement leaves
+        # About as many nodes as refinement leaves.
+        matched: dict[str, Any] = unrefined | {"hcsoinn_max_proto_per_class": 18}
         published: dict[str, Any] = matched | {"hcsoinn_alpha": 0.0}
         pipeline.heads |= {
             "Pure SOINN": SoinnHead(self.learner),
