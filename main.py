@@ -57,7 +57,7 @@ def positive(text: str) -> int:
     return int(text)
 
 
-def load_model(args: argparse.Namespace) -> "Model":
+def load_model(args: argparse.Namespace) -> Model:
     changes = read_overrides(args.set)
 
     from hcsoinn.models.saved.model import load
@@ -65,7 +65,7 @@ def load_model(args: argparse.Namespace) -> "Model":
     return load(args.model, args.head, args.device, changes)
 
 
-def choose_machine(args: argparse.Namespace, settings: "Settings", ignored: list[str]) -> "Machine":
+def choose_machine(args: argparse.Namespace, settings: Settings, ignored: list[str]) -> Machine:
     from hcsoinn.utils.machine import Machine
 
     machine = Machine.choose(settings.device, args.device, args.workers)

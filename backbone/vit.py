@@ -35,7 +35,7 @@ NO_HOOK = Hook()
 class ViT(Extractor):
     """`forward` is `tokens`, `blocks` and `feature` in turn. Methods that share a trunk call the three themselves."""
 
-    model: "VisionTransformer"
+    model: VisionTransformer
 
     def __init__(self, model: nn.Module, width: int, bfloat16: bool = False) -> None:
         super().__init__(model, width, bfloat16)

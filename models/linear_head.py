@@ -34,7 +34,7 @@ class LinearHeadSettings(TrainingSettings):
         """A KAC run exists to score KAC, so `eval_fc` does not switch it off."""
         return "KAC" if self.use_kac else super().own_head
 
-    def make_head(self, width: int, std: float | None = None, zero_bias: bool = False) -> "GrowingLinear | KAC":
+    def make_head(self, width: int, std: float | None = None, zero_bias: bool = False) -> GrowingLinear | KAC:
         from hcsoinn.convs.kac import KAC  # here, as checking a config must not import torch
         from hcsoinn.convs.linears import GrowingLinear
 

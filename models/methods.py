@@ -55,7 +55,7 @@ def make_settings(keys: Mapping[str, Any]) -> tuple[Settings, list[str]]:
     return settings, ignored
 
 
-def learner_class(settings: Settings) -> "type[Learner]":
+def learner_class(settings: Settings) -> type[Learner]:
     """The method's own, or else that of the method whose settings it extends. With the plugin, `*_hcsoinn` is first."""
     name, known = settings.model_name, method_names()
     extended = [base.__module__.rpartition(".")[2] for base in type(settings).__mro__]

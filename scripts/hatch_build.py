@@ -11,7 +11,7 @@ class Dependencies(MetadataHookInterface):
     """requirements.txt is the one list of dependencies."""
 
     def update(self, metadata: dict[str, Any]) -> None:
-        metadata["dependencies"] = Path(self.root, "requirements.txt").read_text().split()
+        metadata["dependencies"] = Path(self.root, "requirements.txt").read_text().splitlines()
 
 
 class PackageInit(BuildHookInterface):

@@ -68,6 +68,8 @@ def test_a_full_gpu_is_one_line(refusal, tiny, monkeypatch, tmp_path):
 
 @pytest.mark.parametrize(("in_hardware", "expected"), [(True, "bfloat16"), (False, "float32")])
 def test_the_default_precision_is_the_hardwares(cli, tiny, small, monkeypatch, tmp_path, in_hardware, expected):
+    if in_hardware and not Machine.choose(["cpu"]).has_bfloat16():
+        pytest.skip("this CPU has no bfloat16")
     monkeypatch.setattr(Machine, "has_bfloat16", lambda _: in_hardware)
     keys = {key: value for key, value in (tiny | small).items() if key != "precision"}
     assert cli("--config", write_config(tmp_path / "c", keys | {"model_name": "coda_hcsoinn"}), "--output", "r")[0] == 0

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, redirect_stdout
 from contextvars import ContextVar
 from dataclasses import dataclass
-from typing import Any, Self, TypeVar
+from typing import Any, Self
 
 import torch
 import torch.distributed as dist
@@ -18,7 +18,6 @@ from torch import Tensor, nn
 
 from hcsoinn.utils.errors import UserError
 
-T = TypeVar("T")
 Gradients = dict[nn.Parameter, Tensor]
 
 
@@ -67,7 +66,7 @@ def leads() -> bool:
     return rank() == 0
 
 
-def agreed(value: T) -> T:
+def agreed[T](value: T) -> T:
     """The leader's value. Tensors in it must be on the CPU."""
     box = [value]
     if _active():
@@ -75,7 +74,7 @@ def agreed(value: T) -> T:
     return box[0]
 
 
-def led(work: Callable[[], T]) -> T:
+def led[T](work: Callable[[], T]) -> T:
     """Have the leader alone do the work, as it alone needs the files. All get its result, or its refusal."""
     try:
         outcome: Any = work() if leads() else None

@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from itertools import chain
-from typing import Any, Generic, Protocol, TypeVar
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
@@ -17,9 +17,6 @@ from hcsoinn.utils.state import State, count_bytes
 class Restorable(Classifier, Protocol):
     def state(self) -> State: ...
     def restore(self, state: State, /) -> Any: ...
-
-
-C = TypeVar("C", bound=Restorable)
 
 
 def space_name(space: range) -> str:
@@ -85,7 +82,7 @@ class OwnHead(Head):
         return self.classifier(features)
 
 
-class FeatureHead(Head, Generic[C]):
+class FeatureHead[C: Restorable](Head):
     """A classifier for each of the learner's spaces: one in all for most methods, one a task for EASE and CL-LoRA."""
 
     def __init__(self, learner: Learner, make: Callable[[], C]) -> None:

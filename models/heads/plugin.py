@@ -47,7 +47,7 @@ class Builder:
         self.samples: tuple[Tensor, Tensor] | None = None  # what the twin was fitted to
 
     def teach(self, classifier: HCSOINN, features: Tensor, labels: Tensor) -> None:
-        if not (self.samples and all(map(torch.equal, self.samples, (features, labels)))):
+        if not (self.samples and all(map(torch.equal, self.samples, (features, labels), strict=False))):
             self.twin.fit(features, labels)
             self.samples = features, labels
         classifier.partial_fit_after(self.twin, features, labels)

@@ -42,7 +42,7 @@ class Drift(Watcher):
         now = [features[train.split.labels[ids] == label] for label in first]
         if len(self.learner.tasks) == 1:
             self.reference = now
-        self.findings.setdefault("distances", []).append([*map(procrustes_distance, self.reference, now)])
+        self.findings.setdefault("distances", []).append([*map(procrustes_distance, self.reference, now, strict=False)])
 
 
 class Figure1(Study):

@@ -3,16 +3,12 @@
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import TypeVar
 
 import numpy as np
 from PIL import Image, ImageOps
 
 from hcsoinn.utils.errors import UserError, first_line
 from hcsoinn.utils.report.log import progress
-
-A = TypeVar("A")
-B = TypeVar("B")
 
 UNREADABLE = (OSError, SyntaxError, ValueError, Image.DecompressionBombError)  # what Pillow raises on a bad file
 MAX_ASPECT = 32  # of a longer strip only the middle is read: enlarged to the network's height, it would fill the memory
@@ -45,7 +41,7 @@ def open_image(path: str | os.PathLike, as_pilot: bool = False) -> Image.Image:
         raise UserError(f"{path}: cannot be read as an image ({cause})") from None
 
 
-def in_threads(work: Callable[[A], B], items: Sequence[A]) -> Iterator[B]:
+def in_threads[A, B](work: Callable[[A], B], items: Sequence[A]) -> Iterator[B]:
     """`map`, a few hundred items at a time."""
     with ThreadPoolExecutor(THREADS) as pool:
         for start in range(0, len(items), 256):

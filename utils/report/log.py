@@ -5,13 +5,10 @@ import sys
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import TypeVar
 
 from tqdm import tqdm
 
 from hcsoinn.utils import team
-
-T = TypeVar("T")
 
 log = logging.getLogger("hcsoinn")
 log.setLevel(logging.DEBUG)
@@ -45,6 +42,6 @@ def logging_to(path: Path) -> Iterator[None]:
         handler.close()
 
 
-def progress(items: Iterable[T], name: str, total: int | None = None) -> Iterable[T]:
+def progress[T](items: Iterable[T], name: str, total: int | None = None) -> Iterable[T]:
     """A bar with the time left, if standard error is a terminal."""
     return tqdm(items, desc=name, total=total, leave=False, disable=None if team.leads() else True, dynamic_ncols=True)

@@ -21,7 +21,7 @@ def read_results(path: Path) -> EasyDict:
     try:
         results = json.loads(path.read_bytes())
         version = results["format"]
-    except (ValueError, KeyError, TypeError):
+    except ValueError, KeyError, TypeError:
         raise UserError(f"{path}: not a results file, or a damaged one") from None
     if version != FORMAT:
         raise UserError(f"{path}: written in format {version} by a newer hcsoinn; this one reads format {FORMAT}")

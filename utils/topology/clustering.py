@@ -70,7 +70,8 @@ def _link_by_size(distances: np.ndarray, sizes: np.ndarray) -> np.ndarray:
         merges.append((names[a], names[b], distances[a, b]))
         mean = (weights[a] * distances[a] + weights[b] * distances[b]) / (weights[a] + weights[b])
         # Rounding must not take a mean below both its terms: the chain and the cut rely on that.
-        distances[a] = distances[:, a] = np.maximum(mean, np.minimum(distances[a], distances[b]))
+        floor = np.minimum(distances[a], distances[b])
+        distances[a] = distances[:, a] = np.maximum(mean, floor)
         names[a], weights[a], gone[b] = n + len(merges) - 1, weights[a] + weights[b], np.inf
     return np.array(merges)
 

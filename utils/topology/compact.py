@@ -27,7 +27,7 @@ def pack_compact(manifolds: list[Manifold], scatter: np.ndarray) -> State:
 def unpack_compact(state: State) -> tuple[list[Manifold], np.ndarray]:
     halves, scales = split(state["half_centres"], state["n_clusters"]), as_array(state["scales"]).tolist()
     nodes = [unit(raw) for raw in split(state["raw_nodes"], state["n_nodes"])]
-    manifolds = unpack(state, nodes=nodes, centres=list(map(_expand, halves, scales)))
+    manifolds = unpack(state, nodes=nodes, centres=list(map(_expand, halves, scales, strict=False)))
     lower = np.tri(len(manifolds[0].mean), dtype=bool)
     scatter = np.empty(lower.shape)
     scatter[lower] = scatter.T[lower] = as_array(state["scatter"])
