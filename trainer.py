@@ -11,25 +11,26 @@ import numpy as np
 from easydict import EasyDict
 
 from hcsoinn.convs.extractor import Extractor
-from hcsoinn.models import factory
-from hcsoinn.models.embedding import Embedder
-from hcsoinn.models.pipeline import Pipeline
+from hcsoinn.models.engine import factory
+from hcsoinn.models.engine.callbacks import Callback
+from hcsoinn.models.engine.embedding import Embedder
+from hcsoinn.models.engine.pipeline import Pipeline
+from hcsoinn.models.engine.settings import Settings
 from hcsoinn.models.saved.model import Model
-from hcsoinn.models.settings import Settings
-from hcsoinn.models.watcher import Watcher
-from hcsoinn.utils import store, team
+from hcsoinn.utils import distributed
 from hcsoinn.utils.data.catalogue import load_dataset
-from hcsoinn.utils.data.ledger import stored_bytes
 from hcsoinn.utils.data.names import PILOT_SETS
+from hcsoinn.utils.data.sample_index import stored_bytes
 from hcsoinn.utils.data.tasks import arrange, class_order, split_classes
 from hcsoinn.utils.errors import UserError
-from hcsoinn.utils.files import claimed
 from hcsoinn.utils.machine import Machine
-from hcsoinn.utils.report import pilot_lines, results
+from hcsoinn.utils.report import pilot_lines
 from hcsoinn.utils.report.log import log, logging_to, progress
 from hcsoinn.utils.report.metrics import History
 from hcsoinn.utils.report.plots import plot_curves
-from hcsoinn.utils.report.tables import closing_table, figure
+from hcsoinn.utils.report.tables import closing_table, format_number
+from hcsoinn.utils.storage import model_folder, run_folder
+from hcsoinn.utils.storage.files import claimed
 
 SCORING_CHUNK = 8192  # test images, so that the scores of many classes need little memory
 
@@ -38,7 +39,7 @@ class Experiment:
     """A config with its data. Whatever can be refused is refused before anything is written."""
 
     def __init__(
-        self, settings: Settings, machine: Machine, data_root: Path, watch: type[Watcher] | None = None
+        self, settings: Settings, machine: Machine, data_root: Path, watch: type[Callback] | None = None
     ) -> None:
         self.settings, self.machine, self.watch = settings, machine, watch
         self.config = settings.model_dump(mode="json")
@@ -54,49 +55,49 @@ class Experiment:
 
     def run(self, output: Path | None = None, resume: bool = True) -> list[EasyDict]:
         """The results of each seed. A finished one is not run again, and a stopped one goes on if `resume`."""
-        output = team.led(partial(self._checked_output, output, resume))
+        output = distributed.on_rank0(partial(self._checked_output, output, resume))
         runs = []
         for seed in self.settings.seed:
             folder = output / f"seed_{seed}"
-            if team.led((folder / results.FILE).exists):
+            if distributed.on_rank0((folder / run_folder.FILE).exists):
                 log.info(f"Seed {seed} has already finished.")
             else:
                 self._run_seed(seed, folder, resume)
-            runs.append(team.led(partial(results.read_results, folder / results.FILE)))
+            runs.append(distributed.on_rank0(partial(run_folder.read_results, folder / run_folder.FILE)))
             log.info(f"\n{closing_table(runs[-1])}\nResults, log, plot and model: {folder}")
         return runs
 
     def _checked_output(self, output: Path | None, resume: bool) -> Path:
         if output is None:
-            output = results.default_output(self.config, self.digests)
+            output = run_folder.default_output(self.config, self.digests)
             if resume and not output.exists():
-                results.check_none_stopped(output, self.config, self.digests)
-        results.check_output(output, self.config, self.digests)
+                run_folder.check_none_stopped(output, self.config, self.digests)
+        run_folder.check_output(output, self.config, self.digests)
         return output
 
     def _run_seed(self, seed: int, folder: Path, resume: bool) -> None:
         settings = self.settings.model_copy(update={"seed": [seed]})
-        model = Model(folder / results.MODEL, settings, self.backbone, self.machine, len(self.tasks))
+        model = Model(folder / run_folder.MODEL, settings, self.backbone, self.machine, len(self.tasks))
         with ExitStack() as held:
-            if saved := team.led(partial(self._take_over, folder, resume, held)):
+            if saved := distributed.on_rank0(partial(self._take_over, folder, resume, held)):
                 model.restore(saved)
             outcome = self._learn_all(model)
             outcome["seconds"] = {phase: round(value, 3) for phase, value in model.pipeline.clock.seconds.items()}
             pilot_lines.log_end(outcome["heads"], settings.print_forget)
             model.log_stored_images()
-            team.led(partial(plot_curves, outcome, folder / "curves.png"))
-            team.led(partial(results.write_results, folder, outcome))
+            distributed.on_rank0(partial(plot_curves, outcome, folder / "curves.png"))
+            distributed.on_rank0(partial(run_folder.write_results, folder, outcome))
 
-    def _take_over(self, folder: Path, resume: bool, held: ExitStack) -> store.Saved | None:
+    def _take_over(self, folder: Path, resume: bool, held: ExitStack) -> model_folder.Saved | None:
         """Hold a run's folder and its log, and give the model of a run that stopped there."""
-        model, saved = folder / results.MODEL, None
+        model, saved = folder / run_folder.MODEL, None
         held.enter_context(claimed(folder))
         held.enter_context(claimed(model))
-        if not store.holds_model(model):
-            store.check_vacant(model)
+        if not model_folder.holds_model(model):
+            model_folder.check_vacant(model)
         elif resume:
-            results.check_output(folder.parent, self.config, self.digests)  # again, now that nobody else writes
-            saved = store.read(model)
+            run_folder.check_output(folder.parent, self.config, self.digests)  # again, now that nobody else writes
+            saved = model_folder.read(model)
         else:
             raise UserError(f"{folder} holds a stopped run; add --resume to go on with it, or delete the folder")
         held.enter_context(logging_to(folder / "run.log"))
@@ -138,12 +139,12 @@ class Experiment:
             else:
                 with pipeline.clock("total"), pipeline.clock("save"):
                     learned = data.train.take(data.train.ids_of(classes))
-                    model.ledger.add(learned.fingerprints(), learned.labels)
+                    model.index.add(learned.fingerprints(), learned.labels)
                     model.classes = data.class_names[: classes.stop]
                     curves = {name: asdict(history) for name, history in histories.items()}
                     so_far = {"digests": self.digests, "histories": curves, "seconds": pipeline.clock.seconds}
-                    team.led(partial(model.save, data.train, so_far | {"precisions": precisions}))
-            latest = ", ".join(f"{name} {figure(history.top1[-1])}" for name, history in histories.items())
+                    distributed.on_rank0(partial(model.save, data.train, so_far | {"precisions": precisions}))
+            latest = ", ".join(f"{name} {format_number(history.top1[-1])}" for name, history in histories.items())
             log.info(f"Accuracy on {classes.stop} classes: {latest}")
 
         limits, facts = self._limits(), head_facts(pipeline, train)

@@ -3,7 +3,7 @@
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from hcsoinn.utils.team import Dropout
+from hcsoinn.utils.distributed import Dropout
 
 
 class Adapter(nn.Module):

@@ -5,7 +5,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from hcsoinn.backbone.vit import Hook
-from hcsoinn.utils.ncm import cosines
+from hcsoinn.utils.classifiers.ncm import cosines
 
 
 def _uniform(*shape: int) -> nn.Parameter:

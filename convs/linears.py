@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from hcsoinn.utils.ncm import cosines
+from hcsoinn.utils.classifiers.ncm import cosines
 
 
 def extended(parameter: Tensor, rows: Tensor) -> nn.Parameter:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from torch import Tensor, nn
 
 from hcsoinn.backbone.adapter_set import AdapterSet, adapted_features
-from hcsoinn.models.aper import TUNED, AperLearner
+from hcsoinn.models.families.aper import TUNED, AperLearner
 from hcsoinn.models.recipes.aper_adapter import Settings
 from hcsoinn.models.task import Batch
 

@@ -5,7 +5,7 @@ from copy import deepcopy
 from torch import Tensor, nn
 
 from hcsoinn.backbone.vit import ViT
-from hcsoinn.models.aper import AperLearner
+from hcsoinn.models.families.aper import AperLearner
 from hcsoinn.models.recipes.aper_finetune import Settings
 
 

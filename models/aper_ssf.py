@@ -3,7 +3,7 @@
 from torch import nn
 
 from hcsoinn.backbone.ssf import SSF
-from hcsoinn.models.aper import AperLearner
+from hcsoinn.models.families.aper import AperLearner
 from hcsoinn.models.recipes.aper_ssf import Settings
 
 

@@ -3,7 +3,7 @@
 from torch import nn
 
 from hcsoinn.backbone.vpt import VPT
-from hcsoinn.models.aper import AperLearner
+from hcsoinn.models.families.aper import AperLearner
 from hcsoinn.models.recipes.aper_vpt import Settings
 
 

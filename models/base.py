@@ -8,7 +8,7 @@ from typing import Any, Protocol
 from torch import Tensor, nn
 
 from hcsoinn.backbone.vit import ViT
-from hcsoinn.models.settings import Settings
+from hcsoinn.models.engine.settings import Settings
 from hcsoinn.models.task import Batch, Task
 from hcsoinn.utils.data.transforms import Preprocessing
 

@@ -17,8 +17,8 @@ from hcsoinn.models import base
 from hcsoinn.models.recipes.cllora import Settings
 from hcsoinn.models.task import Batch, Task
 from hcsoinn.models.training import Step, classification, distillation, gradients, throwaway_head, train
+from hcsoinn.utils.classifiers.ncm import NCM, cosines
 from hcsoinn.utils.errors import UserError
-from hcsoinn.utils.ncm import NCM, cosines
 
 DISTILLATION_WEIGHT = 5.0
 TEMPERATURE = 2.0

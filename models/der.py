@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from hcsoinn.backbone.vit import ViT
-from hcsoinn.models.expansion import ExpandingLearner
+from hcsoinn.models.families.expansion import ExpandingLearner
 from hcsoinn.models.recipes.der import Settings
 from hcsoinn.models.task import Batch, Task
 

@@ -18,7 +18,7 @@ from hcsoinn.models import base
 from hcsoinn.models.recipes.ease import Settings
 from hcsoinn.models.task import Batch, Task
 from hcsoinn.models.training import train_tuner
-from hcsoinn.utils.ncm import NCM, cosines
+from hcsoinn.utils.classifiers.ncm import NCM, cosines
 
 
 class Learner(base.Learner):

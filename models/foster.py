@@ -13,8 +13,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from hcsoinn.backbone.vit import ViT
+from hcsoinn.models.families.rehearsal import RehearsalLearner, cross_entropy_all, grown_linear
 from hcsoinn.models.recipes.foster import Settings
-from hcsoinn.models.rehearsal import RehearsalLearner, among_all, grown_linear
 from hcsoinn.models.task import Batch, Task
 from hcsoinn.models.training import Step, distillation
 
@@ -41,7 +41,9 @@ class Learner(RehearsalLearner):
         settings, student = self.settings, nn.Sequential(self.student, self.student_head)
         if task.index == 0:
             plan = settings.first_plan(settings.init_epochs)
-            self.rehearse(task, student.parameters(), lambda batch: among_all(student(batch.images), batch), plan)
+            self.rehearse(
+                task, student.parameters(), lambda batch: cross_entropy_all(student(batch.images), batch), plan
+            )
             return self.segments
 
         counts = torch.cat([self.memory.labels, task.labels]).bincount()
@@ -66,7 +68,7 @@ class Learner(RehearsalLearner):
             old_logits = self.student_head(features[:, OLD])[:, :known]  # until compression, these rows are the old
             kept = distillation(logits, old_logits, settings.T)
             enhanced = F.cross_entropy(new_head(features[:, NEW]), batch.labels)
-            return among_all(logits / weights, batch, enhanced + settings.lambda_okd * kept)
+            return cross_entropy_all(logits / weights, batch, enhanced + settings.lambda_okd * kept)
 
         trained = nn.ModuleList([self.new, self.head, new_head])
         self.rehearse(task, trained.parameters(), objective, settings.plan(settings.boosting_epochs, settings.lr))

@@ -9,8 +9,8 @@ from copy import deepcopy
 from torch import Tensor, nn
 
 from hcsoinn.backbone.vit import ViT
+from hcsoinn.models.families.rehearsal import RehearsalLearner, cross_entropy_all, grown_linear
 from hcsoinn.models.recipes.icarl import Settings
-from hcsoinn.models.rehearsal import RehearsalLearner, among_all, grown_linear
 from hcsoinn.models.task import Batch, Task
 from hcsoinn.models.training import Step, distillation
 
@@ -34,8 +34,10 @@ class Learner(RehearsalLearner):
         def objective(batch: Batch) -> Step:
             logits = network(batch.images)
             if teacher is None:
-                return among_all(logits, batch)
-            return among_all(logits, batch, distillation(logits, teacher(batch.images)[:, :known], self.settings.T))
+                return cross_entropy_all(logits, batch)
+            return cross_entropy_all(
+                logits, batch, distillation(logits, teacher(batch.images)[:, :known], self.settings.T)
+            )
 
         self.rehearse(task, network.parameters(), objective, self.settings.task_plan(task.index))
         return self.segments

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from hcsoinn.backbone.memo import Branch, Trunk
 from hcsoinn.backbone.vit import ViT
-from hcsoinn.models.expansion import ExpandingLearner
+from hcsoinn.models.families.expansion import ExpandingLearner
 from hcsoinn.models.recipes.memo import Settings
 from hcsoinn.models.task import Batch, Task
 

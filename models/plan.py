@@ -6,7 +6,7 @@ from typing import Annotated, ClassVar, Literal
 
 from pydantic import AfterValidator, NonNegativeFloat, PositiveFloat, PositiveInt, ValidationInfo, field_validator
 
-from hcsoinn.models.settings import Settings
+from hcsoinn.models.engine.settings import Settings
 
 Optimizer = Literal["sgd", "adam", "adamw"]
 # For a method whose published code builds AdamW when its config says "adam".

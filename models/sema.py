@@ -16,7 +16,7 @@ from hcsoinn.models import base
 from hcsoinn.models.recipes.sema import Settings
 from hcsoinn.models.task import Batch, Task
 from hcsoinn.models.training import Step, classification, train
-from hcsoinn.utils import team
+from hcsoinn.utils import distributed
 from hcsoinn.utils.report.log import log, progress
 
 
@@ -69,8 +69,8 @@ class Learner(base.Learner):
     def first_surprised(self, batch: Batch, blocks: list[int]) -> int | None:
         """The shallowest of the blocks to which the batch is new."""
         means, threshold = self.token_means(batch, blocks), self.settings.exp_threshold
-        novelty = {block: self.mixtures[block].novelty(batch.share.whole(means[block])) for block in blocks}
-        return team.agreed(next((block for block in blocks if novelty[block] > threshold), None))
+        novelty = {block: self.mixtures[block].novelty(batch.shard.all_gather(means[block])) for block in blocks}
+        return distributed.broadcast(next((block for block in blocks if novelty[block] > threshold), None))
 
     def fit_experts(self, task: Task, blocks: Sequence[int]) -> None:
         """The two phases for the newest modules of some blocks, which never train again."""
@@ -93,7 +93,7 @@ class Learner(base.Learner):
         def objective(batch: Batch) -> Step:
             means = self.token_means(batch, blocks)
             errors = torch.stack([descriptors[block](means[block]) for block in blocks])  # [blocks, B]
-            history.append(batch.share.whole(errors.T).T)
+            history.append(batch.shard.all_gather(errors.T).T)
             return Step(errors.mean(1).sum())
 
         log.info(f"Task {task.index}, descriptors of blocks {blocks}")

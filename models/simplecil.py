@@ -8,7 +8,7 @@ from hcsoinn.backbone.vit import ViT
 from hcsoinn.models import base
 from hcsoinn.models.recipes.simplecil import Settings
 from hcsoinn.models.task import Batch, Task
-from hcsoinn.utils.ncm import NCM
+from hcsoinn.utils.classifiers.ncm import NCM
 
 
 class Learner(base.Learner):

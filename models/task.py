@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from hcsoinn.utils.data.loader import Loader
-from hcsoinn.utils.team import Share
+from hcsoinn.utils.distributed import BatchShard
 
 
 @dataclass
@@ -20,8 +20,8 @@ class Batch:
     total: int = 0  # the images of a training batch in all processes together
 
     @property
-    def share(self) -> Share:
-        return Share.of(self.total or len(self.images))
+    def shard(self) -> BatchShard:
+        return BatchShard.of(self.total or len(self.images))
 
     @property
     def frozen(self) -> Tensor:

@@ -14,10 +14,10 @@ from hcsoinn.convs.linears import CosineLinear
 from hcsoinn.models.base import Learner
 from hcsoinn.models.plan import Plan
 from hcsoinn.models.task import Batch, Task
-from hcsoinn.utils import team
+from hcsoinn.utils import distributed
+from hcsoinn.utils.distributed import Gradients
 from hcsoinn.utils.errors import UserError
 from hcsoinn.utils.report.log import log, progress
-from hcsoinn.utils.team import Gradients
 
 OPTIMIZERS: dict[str, Callable[..., torch.optim.Optimizer]] = {
     "sgd": partial(torch.optim.SGD, momentum=0.9),
@@ -75,15 +75,15 @@ def train(
         optimizer.param_groups[0]["lr"] = rate
         losses, correct = [], []
         for batch in islice(batches, steps):
-            with batch.share.current():
+            with batch.shard.current():
                 step = objective(batch)
             for own in filter(None, (step.first, gradients(step.loss, trained))):
-                grads = batch.share.mean_gradients(own, trained)
+                grads = batch.shard.mean_gradients(own, trained)
                 for parameter in trained:
                     parameter.grad = grads.get(parameter)
                 optimizer.step()
-            losses.append(batch.share.mean(step.loss))
-            correct += [] if step.correct is None else [batch.share.whole(step.correct.float())]
+            losses.append(batch.shard.mean(step.loss))
+            correct += [] if step.correct is None else [batch.shard.all_gather(step.correct.float())]
 
         loss = torch.stack(losses).mean().item()
         if not math.isfinite(loss):
@@ -91,7 +91,9 @@ def train(
         accuracy = f", Train_accy {100 * torch.cat(correct).mean():.2f}" if correct else ""
         log.info(f"Task {task.index}, Epoch {epoch}/{len(plan.rates)} => Loss {loss:.3f}{accuracy}")
     next(batches, None)  # ends the bar and the workers
-    torch.set_rng_state(team.agreed(torch.get_rng_state()))  # a method's own draws may have parted the processes
+    torch.set_rng_state(
+        distributed.broadcast(torch.get_rng_state())
+    )  # a method's own draws may have parted the processes
     optimizer.zero_grad()
     learner.requires_grad_(False).eval()  # frozen layers have the faster kernel
 

@@ -14,7 +14,7 @@ from benchmarks.network import network
 from benchmarks.timing import Bench
 
 from hcsoinn.backbone.names import IN1K
-from hcsoinn.main import Parser, positive
+from hcsoinn.utils.config.arguments import Parser, positive
 from hcsoinn.utils.errors import UserError
 from hcsoinn.utils.machine import Machine
 from hcsoinn.utils.report.log import log

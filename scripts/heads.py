@@ -20,15 +20,15 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
 from hcsoinn import HCSOINN
 from hcsoinn.models.heads.base import Restorable
+from hcsoinn.models.heads.registry import RIVALS
+from hcsoinn.utils.classifiers.ncm import NCM
 from hcsoinn.utils.data.catalogue import load_dataset
 from hcsoinn.utils.data.dataset import Dataset
 from hcsoinn.utils.data.tasks import arrange, class_order, split_classes
 from hcsoinn.utils.errors import UserError
 from hcsoinn.utils.machine import Machine, Stopwatch
-from hcsoinn.utils.ncm import NCM
 from hcsoinn.utils.report.tables import Number, Table
-from hcsoinn.utils.rivals import RIVALS
-from hcsoinn.utils.state import count_bytes
+from hcsoinn.utils.storage.state import count_bytes
 
 HEADS: dict[str, Callable[[], Restorable]] = {
     "NCM": NCM,

@@ -13,10 +13,10 @@ import torch
 from PIL import Image
 from safetensors.torch import save_file
 
-from hcsoinn.models import factory
-from hcsoinn.models.embedding import Embedder
-from hcsoinn.models.methods import make_settings
-from hcsoinn.models.pipeline import Pipeline
+from hcsoinn.models.engine import factory
+from hcsoinn.models.engine.embedding import Embedder
+from hcsoinn.models.engine.pipeline import Pipeline
+from hcsoinn.models.engine.registry import make_settings
 from hcsoinn.models.task import Batch
 from hcsoinn.utils.data.catalogue import load_dataset
 from hcsoinn.utils.data.loader import Loader

@@ -8,7 +8,7 @@ import sys
 import pytest
 
 from hcsoinn import models
-from hcsoinn.models.methods import learner_class, make_settings, method_names
+from hcsoinn.models.engine.registry import learner_class, make_settings, method_names
 from hcsoinn.utils.errors import UserError
 from tests.helpers import ROOT
 

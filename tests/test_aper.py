@@ -12,9 +12,9 @@ from torch.testing import assert_close
 from hcsoinn import HCSOINN
 from hcsoinn.backbone.adapter import Adapter
 from hcsoinn.convs.linears import CosineLinear
-from hcsoinn.models.methods import make_settings
+from hcsoinn.models.engine.registry import make_settings
 from tests.helpers import Stream
-from tests.watching import CLOSE, adapter_features, blocks_run, scramble, training_features, watch_task
+from tests.inspection import CLOSE, adapter_features, blocks_run, scramble, training_features, watch_task
 
 VARIANTS = ["aper_adapter", "aper_ssf", "aper_vpt", "aper_finetune"]
 

@@ -17,7 +17,7 @@ from hcsoinn.models import cllora
 from hcsoinn.models.task import Task
 from hcsoinn.utils.errors import UserError
 from tests.helpers import Stream
-from tests.watching import CLOSE, blocks_run, scramble, training_features, watch_task
+from tests.inspection import CLOSE, blocks_run, scramble, training_features, watch_task
 
 
 @pytest.fixture(scope="module")

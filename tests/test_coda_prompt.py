@@ -10,11 +10,11 @@ import torch.nn.functional as F
 from torch.testing import assert_close
 
 from hcsoinn.backbone.coda import OrthogonalRows
-from hcsoinn.models.factory import make_learner, make_preprocessing
-from hcsoinn.models.methods import make_settings
+from hcsoinn.models.engine.factory import make_learner, make_preprocessing
+from hcsoinn.models.engine.registry import make_settings
 from hcsoinn.utils.errors import UserError
 from tests.helpers import Stream
-from tests.watching import assert_restores, prefixed_features, watch_task
+from tests.inspection import assert_restores, prefixed_features, watch_task
 
 MATRICES = [f"pools.{block}.{name}" for block in range(5) for name in ("keys", "attention", "components")]
 SMALL = {"prompt_param": [7, 4, 0.0]}  # two components for each of the three tasks

@@ -7,7 +7,7 @@ import sys
 import pytest
 
 from hcsoinn.backbone.names import IN1K, IN21K, TINY
-from hcsoinn.models.methods import make_settings, method_names
+from hcsoinn.models.engine.registry import make_settings, method_names
 from hcsoinn.utils.config.files import SHIPPED, read_config
 from tests.helpers import ROOT, write_config
 
@@ -202,7 +202,7 @@ def test_a_config_is_checked_without_torch(command, status, said, tmp_path):
 def test_no_shipped_method_needs_torch_for_its_settings():
     shipped = {read_config(str(path))["model_name"] for path in (ROOT / "exps").glob("*.json")}
     program = (
-        "import sys; from hcsoinn.models.methods import make_settings;"
+        "import sys; from hcsoinn.models.engine.registry import make_settings;"
         "[make_settings({'model_name': name}) for name in sys.argv[1:]]; sys.exit('torch' in sys.modules)"
     )
     shipped |= {path.stem for path in (ROOT / "models/recipes").glob("*.py")} & {*method_names()}

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from hcsoinn.models.methods import make_settings, method_names
+from hcsoinn.models.engine.registry import make_settings, method_names
 from hcsoinn.utils.config.files import read_overrides
 from hcsoinn.utils.data.names import NAMES
 from tests.helpers import ROOT, Stream, as_options

@@ -13,12 +13,12 @@ from torch.testing import assert_close
 from torchvision import datasets, transforms
 
 from hcsoinn.backbone.names import TINY
-from hcsoinn.models.factory import make_preprocessing
+from hcsoinn.models.engine.factory import make_preprocessing
 from hcsoinn.utils.data.catalogue import load_dataset
 from hcsoinn.utils.data.dataset import Dataset, Split
-from hcsoinn.utils.data.ledger import album
 from hcsoinn.utils.data.loader import Loader
 from hcsoinn.utils.data.names import PILOT_SETS
+from hcsoinn.utils.data.sample_index import album
 from hcsoinn.utils.data.tasks import arrange, class_order, split_classes
 from hcsoinn.utils.data.transforms import Preprocessing
 from hcsoinn.utils.errors import UserError

@@ -5,7 +5,7 @@ import shlex
 
 import pytest
 
-from hcsoinn.models import export
+from hcsoinn.models.engine import feature_file
 from scripts.paper.command import main as reproduce
 from tests.helpers import ROOT
 
@@ -33,7 +33,7 @@ def test_the_readmes_figure_passes_a_dry_run():
 
 def test_every_export_is_taken(cli, monkeypatch):
     exports = []
-    monkeypatch.setattr(export, "export_features", lambda *arguments: exports.append(arguments))
+    monkeypatch.setattr(feature_file, "export_features", lambda *arguments: exports.append(arguments))
     commands = re.findall(
         r"^(?:python|torchrun .*?) main\.py (embed .*)$", "\n".join(map(text_of, PAGES)), re.MULTILINE
     )

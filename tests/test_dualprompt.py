@@ -11,7 +11,7 @@ from torch.testing import assert_close
 from hcsoinn.backbone.dualprompt import ExpertPool
 from hcsoinn.utils.errors import UserError
 from tests.helpers import Stream, write_config
-from tests.watching import assert_restores, prefixed_features, watch_task
+from tests.inspection import assert_restores, prefixed_features, watch_task
 
 SHARED = {"general.prompt", "fc.weight", "fc.bias"}
 

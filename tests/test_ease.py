@@ -8,11 +8,11 @@ import torch.nn.functional as F
 from torch.testing import assert_close
 
 from hcsoinn import HCSOINN
-from hcsoinn.models.methods import make_settings
+from hcsoinn.models.engine.registry import make_settings
 from hcsoinn.models.task import Task
 from hcsoinn.utils.errors import UserError
 from tests.helpers import Stream
-from tests.watching import CLOSE, adapter_features, blocks_run, scramble, training_features, watch_task
+from tests.inspection import CLOSE, adapter_features, blocks_run, scramble, training_features, watch_task
 
 TASK_OF = [0, 0, 0, 1, 1, 2]  # by class
 CHOICES = [

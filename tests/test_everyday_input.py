@@ -17,7 +17,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from PIL import Image
 
 from hcsoinn import load
-from hcsoinn.models import embedding
+from hcsoinn.models.engine import embedding
 from hcsoinn.utils.data.catalogue import load_dataset
 from hcsoinn.utils.data.images import open_image
 from hcsoinn.utils.data.labelled import read_labelled

@@ -5,9 +5,9 @@ from unittest.mock import patch
 import pytest
 from torch.testing import assert_close
 
-from hcsoinn.models import factory
+from hcsoinn.models.engine import factory
 from tests.helpers import Stream
-from tests.watching import assert_restores
+from tests.inspection import assert_restores
 
 
 @pytest.mark.parametrize("name", ["aper_adapter", "aper_ssf", "aper_vpt", "aper_finetune", "ease", "cllora"])

@@ -8,11 +8,11 @@ import torch
 
 from hcsoinn.convs.extractor import Extractor
 from hcsoinn.trainer import Experiment
+from hcsoinn.utils.classifiers.ranpac import RanPAC
 from hcsoinn.utils.data.catalogue import load_dataset
 from hcsoinn.utils.errors import UserError
 from hcsoinn.utils.machine import Machine
-from hcsoinn.utils.report.results import read_results
-from hcsoinn.utils.rivals import RanPAC
+from hcsoinn.utils.storage.run_folder import read_results
 from tests.helpers import as_options, contents, copy_classes, write_config
 
 

@@ -10,7 +10,7 @@ import torch
 from torch.testing import assert_close
 
 from hcsoinn import HCSOINN, STAR
-from hcsoinn.models.heads.lineup import make_heads
+from hcsoinn.models.heads.registry import make_heads
 from hcsoinn.models.task import Task
 from tests.helpers import Stream, needs_cuda
 

@@ -9,11 +9,11 @@ import torch
 from torch.testing import assert_close
 
 from hcsoinn.convs.kac import KAC
+from hcsoinn.models.engine.registry import make_settings
 from hcsoinn.models.heads.fusion import FusionHead
-from hcsoinn.models.methods import make_settings
 from hcsoinn.utils.errors import UserError
 from tests.helpers import Stream
-from tests.watching import assert_restores, watch_task
+from tests.inspection import assert_restores, watch_task
 
 
 @torch.no_grad()

@@ -9,10 +9,10 @@ from sklearn.neighbors import KNeighborsClassifier
 from torch.testing import assert_close
 
 from hcsoinn import load
-from hcsoinn.models.methods import make_settings
-from hcsoinn.utils import knn
+from hcsoinn.models.engine.registry import make_settings
+from hcsoinn.utils.classifiers import knn
 from tests.helpers import Stream, as_options, copy_classes
-from tests.watching import training_features
+from tests.inspection import training_features
 
 
 @pytest.mark.parametrize("metric", ["euclidean", "cosine"])
@@ -51,7 +51,7 @@ def test_a_saved_bank_goes_on(learn, pictures, queries, tmp_path):
     learn("m", copy_classes(pictures, tmp_path / "some", [0, 1], "[012].png"), *as_options(keys))
     learn("m", pictures)
     model = load("m")
-    assert (model.head, len(model.ledger.pixels)) == ("KNN", 36)
+    assert (model.head, len(model.index.pixels)) == ("KNN", 36)
     assert model.predict(queries) == [path.parent.name for path in queries]
     assert_allclose(load("m", "KNN-upperbound").scores(queries), model.scores(queries), rtol=1e-3)
 

@@ -9,7 +9,7 @@ import torch
 from safetensors.torch import load_file
 from torch.testing import assert_close
 
-from hcsoinn.models.methods import method_names
+from hcsoinn.models.engine.registry import method_names
 from hcsoinn.utils.errors import UserError
 from tests.helpers import Stream, needs_cuda
 

@@ -10,7 +10,7 @@ import pytest
 from PIL import Image
 
 from hcsoinn.backbone.names import resolve_checkpoint
-from hcsoinn.utils.store import Manifest
+from hcsoinn.utils.storage.model_folder import Manifest
 from tests.helpers import ROOT, as_options, copy_classes
 
 PAGE = ROOT / "docs/your-own-images.md"

@@ -7,7 +7,7 @@ from PIL import Image
 from scipy.spatial import procrustes
 from torch.testing import assert_close
 
-from hcsoinn.models.pipeline import Pipeline
+from hcsoinn.models.engine.pipeline import Pipeline
 from scripts.paper.ablation import Ablation, Fusion
 from scripts.paper.drift import Drift, procrustes_distance
 from scripts.paper.soinn import grow_nodes, vote

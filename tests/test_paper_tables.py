@@ -7,7 +7,7 @@ import pytest
 from easydict import EasyDict
 
 from hcsoinn.backbone.names import IN1K
-from hcsoinn.models.methods import make_settings
+from hcsoinn.models.engine.registry import make_settings
 from hcsoinn.utils.config.files import read_config
 from scripts.paper import command
 from scripts.paper.accuracy import Table1

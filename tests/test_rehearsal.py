@@ -14,16 +14,17 @@ from torch.testing import assert_close
 
 from hcsoinn import load
 from hcsoinn.backbone.names import IN21K
-from hcsoinn.models import foster, rehearsal
-from hcsoinn.models.memory import Memory
-from hcsoinn.models.methods import make_settings
+from hcsoinn.models import foster
+from hcsoinn.models.engine.registry import make_settings
+from hcsoinn.models.families import rehearsal
+from hcsoinn.models.families.memory import Memory
 from hcsoinn.models.task import Batch
 from hcsoinn.utils.errors import UserError
 from scripts.paper.rehearsal import Table7
 from scripts.paper.runs import Recipe
 from tests.helpers import Stream, as_options, copy_classes
+from tests.inspection import CLOSE, scramble, watch_task
 from tests.studies import reproduce
-from tests.watching import CLOSE, scramble, watch_task
 
 METHODS = ["icarl", "der", "foster", "memo"]
 IDS = np.array([0, 7, 13, 18, 19, 24, 29])  # three images of the first task, and four of the second
@@ -205,7 +206,7 @@ def test_the_results_give_the_bytes_of_the_images_that_each_head_needs(keys, cli
     star = {"use_hc_soinn": True, "use_feature_alignment": True, "use_whitening": False}
     assert cli("--config=icarl", *as_options(keys | star), "--output=out")[0] == 0
     heads = json.loads(Path("out/seed_1/results.json").read_text())["heads"]
-    pixels = load("out/seed_1/model").ledger.pixels
+    pixels = load("out/seed_1/model").index.pixels
     stored = {name: (head["stored_images"], head["stored_image_bytes"]) for name, head in heads.items()}
     assert stored["FC"] == stored["NME"] == (12, 12 * pixels[min(pixels)].size)
     assert stored["HC-SOINN+STAR"] == (len(pixels), sum(image.size for image in pixels.values()))

@@ -10,8 +10,8 @@ import pytest
 from PIL import Image
 
 from hcsoinn.utils.report import plots
-from hcsoinn.utils.report.results import read_results, write_results
 from hcsoinn.utils.report.tables import Number, Table
+from hcsoinn.utils.storage.run_folder import read_results, write_results
 from tests.helpers import ROOT
 
 

@@ -13,8 +13,11 @@ from sklearn.linear_model import Ridge
 from sklearn.preprocessing import normalize
 
 from hcsoinn import HCSOINN
-from hcsoinn.utils.rivals import RIVALS, SLDA, FeCAM, RanPAC
-from hcsoinn.utils.state import count_bytes
+from hcsoinn.models.heads.registry import RIVALS
+from hcsoinn.utils.classifiers.fecam import FeCAM
+from hcsoinn.utils.classifiers.ranpac import RanPAC
+from hcsoinn.utils.classifiers.slda import SLDA
+from hcsoinn.utils.storage.state import count_bytes
 from tests.helpers import ROOT, Stream, needs_cuda
 from tests.test_head_state import as_loaded
 from tests.test_whitening import blobs

@@ -11,10 +11,10 @@ from PIL import Image
 from scipy.spatial.distance import cdist
 
 from hcsoinn import HCSOINN
-from hcsoinn.models import export
-from hcsoinn.models.embedding import Embedder
+from hcsoinn.models.engine import feature_file
+from hcsoinn.models.engine.embedding import Embedder
 from hcsoinn.utils.data.tasks import class_order
-from hcsoinn.utils.files import claimed
+from hcsoinn.utils.storage.files import claimed
 from tests.helpers import Stream, needs_cuda, write_config
 
 
@@ -183,7 +183,7 @@ def test_a_stopped_embed_goes_on_where_it_was(tiny, cli, tmp_path, monkeypatch):
         compute(self, ids, segments)
 
     cli("embed", tiny["dataset"], "whole.npz", *embed_options(tiny))
-    monkeypatch.setitem(export.PART_SIZE, "cpu", 16)
+    monkeypatch.setitem(feature_file.PART_SIZE, "cpu", 16)
     monkeypatch.setattr(Embedder, "_compute", stopping_once)
     assert cli("embed", tiny["dataset"], "f.npz", *embed_options(tiny))[0] == 130
     assert not (tmp_path / "f.npz").exists()

@@ -14,11 +14,11 @@ import torch
 from numpy.testing import assert_allclose, assert_array_equal
 
 from hcsoinn import load
-from hcsoinn.models.methods import method_names
-from hcsoinn.models.pipeline import Pipeline
+from hcsoinn.models.engine.pipeline import Pipeline
+from hcsoinn.models.engine.registry import method_names
 from hcsoinn.models.saved import teaching
 from hcsoinn.models.saved.model import Model
-from hcsoinn.utils import store
+from hcsoinn.utils.storage import model_folder
 from tests import processes
 from tests.helpers import ROOT, as_options, contents, copy_classes, needs_cuda, write_config
 from tests.processes import start, status_of
@@ -214,12 +214,12 @@ def test_a_learn_that_was_overtaken_overwrites_nothing(model, learn, refusal, pi
 
 def test_a_reader_that_was_overtaken_gets_the_new_model(model, learn, pictures, monkeypatch):
     def overtake(path):
-        monkeypatch.setattr(store, "_read_part", read_part)
+        monkeypatch.setattr(model_folder, "_read_part", read_part)
         learn(model, pictures)
         return read_part(path)
 
-    read_part = store._read_part
-    monkeypatch.setattr(store, "_read_part", overtake)
+    read_part = model_folder._read_part
+    monkeypatch.setattr(model_folder, "_read_part", overtake)
     assert len(load(model).classes) == 6
 
 

@@ -10,7 +10,7 @@ from torch.testing import assert_close
 from hcsoinn.backbone.sema import Descriptor, Expert, Mixture
 from hcsoinn.utils.errors import UserError
 from tests.helpers import Stream, needs_cuda
-from tests.watching import assert_restores, watch_task
+from tests.inspection import assert_restores, watch_task
 
 HEAD = {"fc.weight", "fc.bias"}
 ALWAYS, NEVER = {"exp_threshold": 0}, {"exp_threshold": 1e9}

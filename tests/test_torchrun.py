@@ -10,13 +10,13 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from hcsoinn.models.methods import make_settings
+from hcsoinn.models.engine.registry import make_settings
 from hcsoinn.utils.machine import Machine
-from hcsoinn.utils.report.results import read_results
+from hcsoinn.utils.storage.run_folder import read_results
 from tests import processes
 from tests.helpers import ROOT, as_options, needs_cuda, write_config
-from tests.teamwork import outcome
 from tests.test_methods import BASELINES, EVERY_HEAD, MEMORY, NEED_TWELVE_BLOCKS
+from tests.torchrun_cases import outcome
 
 LAUNCHER = [sys.executable, "-m", "torch.distributed.run", "--local-addr=127.0.0.1"]
 ONE_THREAD = os.environ | {"OMP_NUM_THREADS": "1"}
@@ -54,7 +54,7 @@ def cases(tiny, small):
 def shared(cases, tmp_path_factory):
     folder = tmp_path_factory.mktemp("team")
     write_config(folder / "cases.json", cases)
-    torchrun("-m", "tests.teamwork", folder)
+    torchrun("-m", "tests.torchrun_cases", folder)
     return folder
 
 

@@ -10,8 +10,8 @@ from sklearn.exceptions import NotFittedError
 from sklearn.linear_model import Ridge
 
 from hcsoinn import HCSOINN, STAR
-from hcsoinn.models.embedding import Embedder
-from hcsoinn.models.methods import make_settings
+from hcsoinn.models.engine.embedding import Embedder
+from hcsoinn.models.engine.registry import make_settings
 from hcsoinn.utils import hcsoinn
 from hcsoinn.utils.errors import UserError
 from hcsoinn.utils.herding import herd
@@ -76,10 +76,10 @@ def test_cross_validation_leaves_out_whole_classes():
         return np.concatenate(parts)
 
     best = min(RIDGES, key=lambda ridge: np.square(missed(ridge)).sum())
-    ridge, doubt = cross_validate(before, moves, np.eye(12), [np.flatnonzero(labels == c) for c in range(8)])
+    ridge, residual_cov = cross_validate(before, moves, np.eye(12), [np.flatnonzero(labels == c) for c in range(8)])
     assert RIDGES[0] < best < RIDGES[-1]
     assert ridge == best
-    assert_allclose(doubt, missed(ridge).T @ missed(ridge) / len(before))
+    assert_allclose(residual_cov, missed(ridge).T @ missed(ridge) / len(before))
 
 
 def test_a_drift_that_cannot_be_predicted_widens_the_covariance(head):

@@ -7,7 +7,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from sklearn.utils.estimator_checks import parametrize_with_checks
 
 from hcsoinn import HCSOINN
-from hcsoinn.utils.state import count_bytes
+from hcsoinn.utils.storage.state import count_bytes
 from hcsoinn.utils.topology import metric, whitened
 from tests.helpers import needs_cuda
 from tests.test_hcsoinn import CANNOT_MEET

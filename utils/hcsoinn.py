@@ -11,7 +11,7 @@ from sklearn.base import BaseEstimator, ClassifierMixin
 from sklearn.utils._param_validation import Interval, StrOptions, validate_parameter_constraints
 from sklearn.utils.validation import check_is_fitted, validate_data
 
-from hcsoinn.utils.state import State
+from hcsoinn.utils.storage.state import State
 from hcsoinn.utils.topology.clustering import LINKAGES
 from hcsoinn.utils.topology.compact import pack_compact, rounded, unpack_compact
 from hcsoinn.utils.topology.inputs import as_features, as_queries, as_shifts, rows_by_label, take_rows, to_host

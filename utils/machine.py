@@ -13,16 +13,16 @@ from typing import Any, Self
 import torch
 
 from hcsoinn import __version__
-from hcsoinn.utils import team
+from hcsoinn.utils import distributed
 from hcsoinn.utils.config.devices import device_name
 from hcsoinn.utils.errors import UserError
 
 
 def _own_device(names: list[str]) -> torch.device:
     """Under `torchrun` each process has a GPU of its own: the config's, if it names enough, or else the next one."""
-    if len(names) >= team.local_size() or names[0] == "cpu":
-        return torch.device(names[team.local_rank() % len(names)])
-    return torch.device("cuda", (torch.device(names[0]).index or 0) + team.local_rank())
+    if len(names) >= distributed.local_size() or names[0] == "cpu":
+        return torch.device(names[distributed.local_rank() % len(names)])
+    return torch.device("cuda", (torch.device(names[0]).index or 0) + distributed.local_rank())
 
 
 @dataclass(frozen=True)
@@ -41,20 +41,24 @@ class Machine:
         if device.type == "cuda" and (device.index or 0) >= gpus:
             if demanded:
                 raise UserError(f"--device {demanded}: PyTorch sees {gpus} GPUs on this machine")
-            if 0 < gpus < team.local_size():
-                raise UserError(f"torchrun started {team.local_size()} processes, and this machine has {gpus} GPUs")
+            if 0 < gpus < distributed.local_size():
+                raise UserError(
+                    f"torchrun started {distributed.local_size()} processes, and this machine has {gpus} GPUs"
+                )
             device, notice = _own_device([best]), f"The config asks for {device}, which is not here: running on {best}"
-        elif len(names) > team.local_size():
+        elif len(names) > distributed.local_size():
             notice = f"Running on {device}. To use {len(names)} devices, start {len(names)} processes with torchrun"
         if workers is None:  # on a CPU, workers would only take cores from the network
-            workers = min(8, max(1, (os.cpu_count() or 1) // team.local_size() - 1)) if device.type == "cuda" else 0
+            workers = (
+                min(8, max(1, (os.cpu_count() or 1) // distributed.local_size() - 1)) if device.type == "cuda" else 0
+            )
         return cls(device, workers, notice)
 
     @contextmanager
     def in_use(self) -> Iterator[Self]:
         """Around a command's work."""
         try:
-            with team.joined(self.device):
+            with distributed.process_group(self.device):
                 yield self
         except torch.OutOfMemoryError:
             raise UserError(f"{self.device} ran out of memory: lower batch_size, or share it with torchrun") from None
@@ -75,7 +79,7 @@ class Machine:
             "device": str(self.device),
             "hardware": torch.cuda.get_device_name(self.device) if on_gpu else platform.machine(),
             "threads": torch.get_num_threads(),
-            "processes": team.size(),
+            "processes": distributed.world_size(),
         }
 
 

@@ -10,7 +10,7 @@ from numpy.typing import ArrayLike
 from sklearn.utils.validation import validate_data
 
 from hcsoinn.utils.hcsoinn import HCSOINN
-from hcsoinn.utils.state import State, as_array, split
+from hcsoinn.utils.storage.state import State, as_array, split
 from hcsoinn.utils.topology.inputs import as_features, rows_by_label
 from hcsoinn.utils.topology.sphere import unit
 from hcsoinn.utils.topology.threads import one_blas_thread

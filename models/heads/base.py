@@ -10,8 +10,8 @@ from torch import Tensor, nn
 
 from hcsoinn.models.base import Classifier, Learner
 from hcsoinn.models.task import Task
-from hcsoinn.utils.rivals import Rival
-from hcsoinn.utils.state import State, count_bytes
+from hcsoinn.utils.classifiers.base import IncrementalClassifier
+from hcsoinn.utils.storage.state import State, count_bytes
 
 
 class Restorable(Classifier, Protocol):
@@ -117,7 +117,7 @@ class FeatureHead[C: Restorable](Head):
 class RivalHead(Head):
     """One classifier for all classes, in the first task's space: as published, the rivals adapt to that task alone."""
 
-    def __init__(self, learner: Learner, classifier: Rival) -> None:
+    def __init__(self, learner: Learner, classifier: IncrementalClassifier) -> None:
         super().__init__(learner)
         self.classifier = classifier
 

@@ -7,8 +7,8 @@ import numpy as np
 from hcsoinn.models.base import Learner
 from hcsoinn.models.heads.base import RivalHead
 from hcsoinn.models.task import Task
-from hcsoinn.utils.knn import KNN
-from hcsoinn.utils.state import State, as_array
+from hcsoinn.utils.classifiers.knn import KNN
+from hcsoinn.utils.storage.state import State, as_array
 
 
 def make_knn(learner: Learner) -> KNN:

@@ -9,13 +9,13 @@ import torch
 from torch import Tensor
 
 from hcsoinn.models.base import Learner
+from hcsoinn.models.engine.settings import Settings
 from hcsoinn.models.heads.base import FeatureHead, space_name
-from hcsoinn.models.settings import Settings
 from hcsoinn.models.task import Task
+from hcsoinn.utils.classifiers.ncm import NCM
 from hcsoinn.utils.hcsoinn import HCSOINN
-from hcsoinn.utils.ncm import NCM
 from hcsoinn.utils.star import STAR
-from hcsoinn.utils.state import State
+from hcsoinn.utils.storage.state import State
 
 
 def make_classifier(settings: Settings, whiten: bool = False) -> HCSOINN:
@@ -39,7 +39,7 @@ def count_nodes(classifiers: Collection[HCSOINN]) -> dict[str, list[int]]:
     }
 
 
-class Builder:
+class NodeCache:
     """Builds a task's nodes once for all the heads of a run. Its arrays never change, so heads share them."""
 
     def __init__(self, settings: Settings) -> None:
@@ -56,7 +56,7 @@ class Builder:
 class TopologyHead(FeatureHead[HCSOINN]):
     """HC-SOINN. A class's nodes stay where its own task left them."""
 
-    def __init__(self, learner: Learner, builder: Builder) -> None:
+    def __init__(self, learner: Learner, builder: NodeCache) -> None:
         super().__init__(learner, partial(make_classifier, learner.settings))
         self.builder = builder
         self.newest: NCM | None = None
@@ -93,7 +93,7 @@ class TopologyHead(FeatureHead[HCSOINN]):
 class AlignedHead(TopologyHead):
     """HC-SOINN+STAR: the same nodes, each moved along with one stored training image. Anchors are image ids."""
 
-    def __init__(self, learner: Learner, builder: Builder) -> None:
+    def __init__(self, learner: Learner, builder: NodeCache) -> None:
         super().__init__(learner, builder)
         self.aligners: dict[range, STAR] = {}
 

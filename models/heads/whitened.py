@@ -7,10 +7,10 @@ from torch import Tensor
 
 from hcsoinn.models.base import Learner
 from hcsoinn.models.heads.base import Head
-from hcsoinn.models.heads.plugin import Builder, count_nodes, make_classifier
+from hcsoinn.models.heads.plugin import NodeCache, count_nodes, make_classifier
 from hcsoinn.models.task import Task
 from hcsoinn.utils.herding import herd
-from hcsoinn.utils.state import State, as_array
+from hcsoinn.utils.storage.state import State, as_array
 
 
 class WhitenedHead(Head):
@@ -19,24 +19,24 @@ class WhitenedHead(Head):
     It sees the mean of the learner's segments, so a new segment is one more drift, and all classes share one metric.
     """
 
-    def __init__(self, learner: Learner, builder: Builder, budget: int = 0) -> None:
+    def __init__(self, learner: Learner, builder: NodeCache, budget: int = 0) -> None:
         super().__init__(learner)
         self.classifier = make_classifier(learner.settings, whiten=True)
         self.builder = builder
         self.budget = budget
         self.anchors: dict[int, np.ndarray] = {}  # label → image ids
-        self.before: Tensor | None = None  # the features of `_witnesses`, from `prepare` until `follow`
+        self.before: Tensor | None = None  # the features of `_drift_samples`, from `prepare` until `follow`
         self.stamp: list[int] = []  # and the versions of their segments
 
     def prepare(self, task: Task) -> None:
         """Where training then changes nothing, the embedder still holds these features, and no pass is added."""
         if self.learner.tasks:
-            self.before, self.stamp = self._embed(task, self._witnesses(task)[0]), self._versions()
+            self.before, self.stamp = self._embed(task, self._drift_samples(task)[0]), self._versions()
 
     def follow(self, task: Task) -> None:
         before, self.before = self.before, None
         if before is not None and self._versions() != self.stamp:
-            ids, labels = self._witnesses(task)
+            ids, labels = self._drift_samples(task)
             self.classifier.transport(before, self._embed(task, ids), labels)
 
     def add(self, task: Task) -> None:
@@ -66,7 +66,7 @@ class WhitenedHead(Head):
     def facts(self) -> dict[str, Any]:
         return super().facts() | count_nodes([self.classifier])
 
-    def _witnesses(self, task: Task) -> tuple[np.ndarray, np.ndarray]:
+    def _drift_samples(self, task: Task) -> tuple[np.ndarray, np.ndarray]:
         """The ids and labels of the images that show the drift: the task's own, and the anchors."""
         labels = [np.full(len(ids), label) for label, ids in self.anchors.items()]
         return np.concatenate([task.ids, *self.anchors.values()]), np.concatenate([task.labels.cpu().numpy(), *labels])

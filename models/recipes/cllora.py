@@ -4,7 +4,7 @@ from typing import Annotated, ClassVar, Self
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
-from hcsoinn.models.schedule import ScheduleSettings
+from hcsoinn.models.recipes.schedule import ScheduleSettings
 
 
 class Settings(ScheduleSettings):

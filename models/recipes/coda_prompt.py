@@ -5,9 +5,9 @@ from typing import Annotated, ClassVar
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, Strict
 
+from hcsoinn.models.engine.settings import Seeds
 from hcsoinn.models.linear_head import LinearHeadSettings
 from hcsoinn.models.plan import Optimizer
-from hcsoinn.models.settings import Seeds
 
 PoolSize = Annotated[int, Field(gt=0, strict=False)]  # not strict: PILOT's files write 8.0
 PromptLength = Annotated[PoolSize, Field(multiple_of=2)]

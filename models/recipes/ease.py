@@ -4,7 +4,7 @@ from typing import ClassVar
 
 from pydantic import NonNegativeFloat, PositiveFloat, PositiveInt
 
-from hcsoinn.models.schedule import ScheduleSettings
+from hcsoinn.models.recipes.schedule import ScheduleSettings
 
 
 class Settings(ScheduleSettings):

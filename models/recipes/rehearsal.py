@@ -5,9 +5,9 @@ from typing import Self
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
+from hcsoinn.models.engine.settings import Settings
 from hcsoinn.models.plan import Plan, TrainingSettings
-from hcsoinn.models.schedule import StepSettings
-from hcsoinn.models.settings import Settings
+from hcsoinn.models.recipes.schedule import StepSettings
 from hcsoinn.utils.errors import UserError
 
 

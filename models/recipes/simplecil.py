@@ -2,7 +2,7 @@
 
 from typing import ClassVar
 
-from hcsoinn.models import settings
+from hcsoinn.models.engine import settings
 
 
 class Settings(settings.Settings):

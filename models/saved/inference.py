@@ -14,11 +14,11 @@ from hcsoinn.utils.data.folders import Search
 from hcsoinn.utils.data.images import open_image
 from hcsoinn.utils.data.labelled import as_split, read_labelled
 from hcsoinn.utils.errors import UserError
-from hcsoinn.utils.files import replacing
 from hcsoinn.utils.report.confusion import FORMATS, class_table, plot_confusion
 from hcsoinn.utils.report.log import log, progress
 from hcsoinn.utils.report.metrics import accuracy
-from hcsoinn.utils.report.tables import csv_cell, figure
+from hcsoinn.utils.report.tables import csv_cell, format_number
+from hcsoinn.utils.storage.files import replacing
 
 WriteRow = Callable[[str, str, str, str], object]
 COLUMNS = ("path", "rank", "label", "score")
@@ -69,10 +69,10 @@ def evaluate_files(model: Model, source: Path, picture: Path) -> None:
     hits = ranked == images.labels[:, None]
     log.info(class_table(images.labels, ranked[:, 0], model.classes))
     log.info(
-        f"Accuracy of {model.head} on {len(images)} images: {figure(accuracy(hits[:, 0]))} "
-        f"(top-{ranked.shape[1]}: {figure(accuracy(hits.any(axis=1)))})"
+        f"Accuracy of {model.head} on {len(images)} images: {format_number(accuracy(hits[:, 0]))} "
+        f"(top-{ranked.shape[1]}: {format_number(accuracy(hits.any(axis=1)))})"
     )
-    if seen := len(set(images.fingerprints()) & set(model.ledger.fingerprints)):
+    if seen := len(set(images.fingerprints()) & set(model.index.fingerprints)):
         log.warning(f"The model has learned {seen} of these very images, so it will do worse on new ones.")
     plot_confusion(images.labels, ranked[:, 0], model.classes, picture)
     log.info(f"Confusion matrix: {picture}")

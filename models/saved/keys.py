@@ -3,8 +3,8 @@
 from collections.abc import Mapping
 from typing import Any
 
-from hcsoinn.models.methods import make_settings
-from hcsoinn.models.settings import Settings
+from hcsoinn.models.engine.registry import make_settings
+from hcsoinn.models.engine.settings import Settings
 from hcsoinn.utils.data.names import NO_DATASET
 
 FROZEN = {  # the method where none is named

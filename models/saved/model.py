@@ -12,21 +12,21 @@ from PIL import Image
 from torch import Tensor
 
 from hcsoinn.convs.extractor import Extractor
-from hcsoinn.models import factory
-from hcsoinn.models.embedding import BATCH_SIZE, Embedder
-from hcsoinn.models.methods import make_settings, method_name
-from hcsoinn.models.pipeline import Pipeline
-from hcsoinn.models.settings import Settings
+from hcsoinn.models.engine import factory
+from hcsoinn.models.engine.embedding import BATCH_SIZE, Embedder
+from hcsoinn.models.engine.pipeline import Pipeline
+from hcsoinn.models.engine.registry import make_settings, method_name
+from hcsoinn.models.engine.settings import Settings
 from hcsoinn.models.task import Batch
-from hcsoinn.utils import store
 from hcsoinn.utils.data.dataset import Split
 from hcsoinn.utils.data.images import as_viewed, in_threads, open_image
-from hcsoinn.utils.data.ledger import Ledger, album
 from hcsoinn.utils.data.loader import Loader
+from hcsoinn.utils.data.sample_index import SampleIndex, album
 from hcsoinn.utils.errors import UserError, first_line
 from hcsoinn.utils.machine import Machine
 from hcsoinn.utils.report.log import log
-from hcsoinn.utils.report.results import differences
+from hcsoinn.utils.storage import model_folder
+from hcsoinn.utils.storage.run_folder import differences
 
 Source = str | os.PathLike | Image.Image
 
@@ -46,8 +46,8 @@ class Model:
         self.preprocessing = factory.make_preprocessing(learner)
         self.head = next(name for name in (*BEST_HEADS, *self.pipeline.heads) if name in self.pipeline.heads)
         self.classes: list[str] = []
-        self.ledger = Ledger()
-        self.manifest: store.Manifest | None = None  # as last read or written
+        self.index = SampleIndex()
+        self.manifest: model_folder.Manifest | None = None  # as last read or written
         self._albums: dict[str, list[int]] = {}  # the ids in each part of stored images, likewise
 
     def predict(self, images: Source | Iterable[Source]) -> list[str]:
@@ -85,16 +85,16 @@ class Model:
 
     def save(self, images: Split, run: dict[str, Any] | None = None) -> None:
         """Replace the model in the folder, which the caller has claimed. `images` are those of the ledger."""
-        learner, states = self.pipeline.learner, self.pipeline.state() | {"ledger": self.ledger.state()}
+        learner, states = self.pipeline.learner, self.pipeline.state() | {"ledger": self.index.state()}
         albums = self._plan_albums()
         try:
-            parts = {name: store.write_part(self.folder, name, state) for name, state in states.items()}
+            parts = {name: model_folder.write_part(self.folder, name, state) for name, state in states.items()}
             for name, ids in albums.items():
                 if self.manifest and ids == self._albums.get(name):
                     parts[name] = self.manifest.parts[name]
                 elif self.preprocessing:  # features are not stored: their run has them
-                    parts[name] = store.write_part(self.folder, name, album(images, ids, self.preprocessing))
-            manifest = store.Manifest(
+                    parts[name] = model_folder.write_part(self.folder, name, album(images, ids, self.preprocessing))
+            manifest = model_folder.Manifest(
                 classes=self.classes,
                 task_sizes=[len(classes) for classes in learner.tasks],
                 planned_tasks=learner.n_tasks,
@@ -104,30 +104,34 @@ class Model:
                 parts=parts,
                 run=run,
             )
-            store.write_manifest(self.folder, manifest)
+            model_folder.write_manifest(self.folder, manifest)
             self.manifest, self._albums = manifest, {name: ids for name, ids in albums.items() if name in parts}
         finally:
-            store.tidy(self.folder)
+            model_folder.tidy(self.folder)
 
-    def restore(self, saved: store.Saved) -> None:
+    def restore(self, saved: model_folder.Saved) -> None:
         """Become the saved model, which has the same settings."""
         manifest, learner = saved.manifest, self.pipeline.learner
         if manifest.backbone != learner.backbone.fingerprint():
             source = learner.settings.backbone_weights or learner.settings.backbone_type
             raise UserError(f"{saved.folder} was learned with other weights than those of {source}")
         if len(set(manifest.classes)) != len(manifest.classes) or len(manifest.classes) != sum(manifest.task_sizes):
-            raise store.damaged(saved.folder / store.MANIFEST, f"expected {sum(manifest.task_sizes)} different classes")
+            raise model_folder.damaged(
+                saved.folder / model_folder.MANIFEST, f"expected {sum(manifest.task_sizes)} different classes"
+            )
         tasks = [range(*ends) for ends in pairwise(accumulate(manifest.task_sizes, initial=0))]
         albums = {name: part for name, part in saved.parts.items() if name.startswith("images")}
         try:
-            self.ledger = Ledger.restored(saved.parts["ledger"], albums.values())
-            if self.ledger.labels.max() + 1 != len(manifest.classes):
+            self.index = SampleIndex.restored(saved.parts["ledger"], albums.values())
+            if self.index.labels.max() + 1 != len(manifest.classes):
                 raise ValueError("it has learned another number of classes")
             self.pipeline.restore(tasks, saved.parts)
-            if manifest.preprocessing and not self.pipeline.stored_images() <= self.ledger.pixels.keys():
+            if manifest.preprocessing and not self.pipeline.stored_images() <= self.index.pixels.keys():
                 raise ValueError("some of its stored images are missing")
         except (KeyError, ValueError, RuntimeError) as error:
-            raise store.damaged(saved.folder, f"its parts do not fit {store.MANIFEST}: {first_line(error)}") from None
+            raise model_folder.damaged(
+                saved.folder, f"its parts do not fit {model_folder.MANIFEST}: {first_line(error)}"
+            ) from None
         self.manifest, self.classes, self.preprocessing = manifest, list(manifest.classes), manifest.preprocessing
         self._albums = {name: sorted(map(int, part)) for name, part in albums.items()}
 
@@ -139,7 +143,7 @@ class Model:
         """The stored images by the task of their class, so that a save writes only those of the tasks that changed."""
         ids, stops = sorted(self.pipeline.stored_images()), [classes.stop for classes in self.pipeline.learner.tasks]
         albums: dict[str, list[int]] = {}
-        for id_, task in zip(ids, np.searchsorted(stops, self.ledger.labels[ids], side="right"), strict=True):
+        for id_, task in zip(ids, np.searchsorted(stops, self.index.labels[ids], side="right"), strict=True):
             albums.setdefault(f"images{task}", []).append(id_)
         return albums
 
@@ -156,7 +160,7 @@ class Model:
         return self.pipeline.heads[self.head].scores(features).float().numpy(force=True)
 
 
-def saved_settings(saved: store.Saved, keys: Mapping[str, Any]) -> tuple[Settings, list[str]]:
+def saved_settings(saved: model_folder.Saved, keys: Mapping[str, Any]) -> tuple[Settings, list[str]]:
     """The settings of a model of images, and the keys that have no effect. Keys may repeat them, or be movable."""
     config = saved.manifest.config
     if saved.manifest.preprocessing is None:
@@ -164,7 +168,7 @@ def saved_settings(saved: store.Saved, keys: Mapping[str, Any]) -> tuple[Setting
     try:
         before = make_settings(config)[0].model_dump()
     except UserError as error:
-        raise UserError(f"{saved.folder / store.MANIFEST}: {error}") from None
+        raise UserError(f"{saved.folder / model_folder.MANIFEST}: {error}") from None
     changed = "model_name"
     if method_name(config | dict(keys)) == before["model_name"]:
         settings, ignored = make_settings(config | dict(keys))
@@ -174,7 +178,7 @@ def saved_settings(saved: store.Saved, keys: Mapping[str, Any]) -> tuple[Setting
     return settings, ignored
 
 
-def rebuild(saved: store.Saved, settings: Settings, machine: Machine) -> Model:
+def rebuild(saved: model_folder.Saved, settings: Settings, machine: Machine) -> Model:
     backbone = factory.make_backbone(settings, machine)
     model = Model(saved.folder, settings, backbone, machine, saved.manifest.planned_tasks)
     model.restore(saved)
@@ -191,7 +195,7 @@ def load(
 
     `head` chooses among the model's heads. `changes` may give `backbone_weights` and `precision` for this machine.
     """
-    saved = store.read(Path(folder))
+    saved = model_folder.read(Path(folder))
     settings, _ = saved_settings(saved, changes or {})
     machine = Machine.choose(settings.device, device)
     # Building a learner seeds PyTorch, which is the caller's to do.

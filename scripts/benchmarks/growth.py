@@ -19,10 +19,10 @@ from torch import nn
 
 from hcsoinn.backbone.names import IN1K
 from hcsoinn.convs.extractor import Extractor
-from hcsoinn.models import factory
+from hcsoinn.models.engine import factory
 from hcsoinn.models.saved.keys import new_settings
+from hcsoinn.models.saved.learning import PLANNED_TASKS, Lesson
 from hcsoinn.models.saved.model import Model
-from hcsoinn.models.saved.teaching import PLANNED_TASKS, Lesson
 from hcsoinn.utils.data.dataset import FINGERPRINT_BYTES, Split
 from hcsoinn.utils.data.loader import Loader
 from hcsoinn.utils.machine import Machine
@@ -51,7 +51,7 @@ def large_model(folder: Path, backbone: Extractor, classes: int, images: int) ->
     with patch.object(backbone, "model", nn.Identity()):
         model.pipeline.learn(range(classes), embedder)
     model.classes = [f"class {label}" for label in range(classes)]
-    model.ledger.add((rng.bytes(FINGERPRINT_BYTES) for _ in labels), labels)
+    model.index.add((rng.bytes(FINGERPRINT_BYTES) for _ in labels), labels)
     folder.mkdir()
     model.save(split)
 

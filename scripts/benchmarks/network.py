@@ -10,7 +10,7 @@ from torch import Tensor
 
 from hcsoinn.backbone.checkpoints import load_checkpoint
 from hcsoinn.backbone.vit import ViT
-from hcsoinn.models.embedding import BATCH_SIZE
+from hcsoinn.models.engine.embedding import BATCH_SIZE
 from hcsoinn.utils.report.tables import Number, Table
 
 from .timing import Bench, count, ms

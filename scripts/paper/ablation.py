@@ -2,9 +2,9 @@
 
 from typing import Any
 
+from hcsoinn.models.engine.callbacks import Callback
+from hcsoinn.models.engine.pipeline import Pipeline
 from hcsoinn.models.heads.fusion import FusionHead
-from hcsoinn.models.pipeline import Pipeline
-from hcsoinn.models.watcher import Watcher
 
 from .runs import BASELINES, PAPER_HEADS, STAR, Run
 from .soinn import SoinnHead, VotingHead
@@ -14,7 +14,7 @@ from .variants import Variants, resettled
 WEIGHTS = (0, 0.3, 0.5)
 
 
-class Ablation(Watcher):
+class Ablation(Callback):
     """Each added head differs from the one before it, or from HC-SOINN, in one thing."""
 
     def __init__(self, pipeline: Pipeline) -> None:
@@ -48,7 +48,7 @@ class Table5(NodeTable):
         return [Run(dataset, method, keys=STAR)]
 
 
-class Fusion(Watcher):
+class Fusion(Callback):
     def __init__(self, pipeline: Pipeline) -> None:
         super().__init__(pipeline)
         for weight in WEIGHTS:

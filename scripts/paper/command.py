@@ -5,14 +5,14 @@ import sys
 import traceback
 from pathlib import Path
 
-from hcsoinn.main import Parser, choose_machine
-from hcsoinn.models.watcher import Watcher
+from hcsoinn.models.engine.callbacks import Callback
 from hcsoinn.trainer import Experiment
+from hcsoinn.utils.config.arguments import Parser, choose_machine
 from hcsoinn.utils.config.files import read_overrides
 from hcsoinn.utils.errors import UserError
 from hcsoinn.utils.machine import Machine
-from hcsoinn.utils.report import results
 from hcsoinn.utils.report.plots import save_figure
+from hcsoinn.utils.storage import run_folder
 
 from . import ablation, accuracy, drift, rehearsal, sweeps, timing, tsne
 from .runs import BASELINES, DATASETS, Recipe, Run
@@ -55,7 +55,7 @@ def reproduce(args: argparse.Namespace) -> int:
         print(*(run.title for run in runs), sep="\n")
         return 0
 
-    machine = choose_machine(args, runs[0].settings, [])
+    machine = choose_machine(args, runs[0].settings.device, [])
     folder = args.output / "paper"
     folder.mkdir(parents=True, exist_ok=True)
     for number, run in enumerate(runs, start=1):
@@ -71,11 +71,11 @@ def reproduce(args: argparse.Namespace) -> int:
     return 0 if all(run.seeds for run in runs) else 1
 
 
-def execute(run: Run, watcher: type[Watcher] | None, machine: Machine, data_root: Path, output: Path) -> None:
+def execute(run: Run, watcher: type[Callback] | None, machine: Machine, data_root: Path, output: Path) -> None:
     """A watched run has other heads and results than its config's, so it has a folder apart."""
     experiment = Experiment(run.settings, machine, data_root, watcher)
     output = output / "paper" / watcher.__name__.lower() if watcher else output
-    place = results.default_output(experiment.config, experiment.digests).relative_to("logs")
+    place = run_folder.default_output(experiment.config, experiment.digests).relative_to("logs")
     run.seeds = experiment.run(output / place)
 
 

@@ -6,8 +6,8 @@ import numpy as np
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-from hcsoinn.models.embedding import Embedder
-from hcsoinn.models.watcher import Watcher
+from hcsoinn.models.engine.callbacks import Callback
+from hcsoinn.models.engine.embedding import Embedder
 from hcsoinn.utils.data.loader import Loader
 from hcsoinn.utils.report.plots import MARKERS, draw_mean, panels
 from hcsoinn.utils.report.tables import Number, Table
@@ -30,7 +30,7 @@ def procrustes_distance(before: np.ndarray, after: np.ndarray) -> float:
     return float(np.sqrt(max(0, 1 - (np.linalg.norm(r_x @ r_y.T, "nuc") / size) ** 2)))
 
 
-class Drift(Watcher):
+class Drift(Callback):
     """Finds `distances` [tasks, classes], on all training images of the first task, in that task's space."""
 
     def after_task(self, train: Loader, test: Embedder) -> None:

@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 
 from easydict import EasyDict
 
+from hcsoinn.models.engine.registry import make_settings, quick
+from hcsoinn.models.engine.settings import Settings
 from hcsoinn.models.heads.settings import HeadSettings
-from hcsoinn.models.methods import make_settings, quick
-from hcsoinn.models.settings import Settings
 from hcsoinn.utils.config.files import SHIPPED, read_config
 from hcsoinn.utils.errors import UserError
 

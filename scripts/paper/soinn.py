@@ -10,8 +10,8 @@ from torch import Tensor
 from hcsoinn.models.base import Learner
 from hcsoinn.models.heads.base import Head
 from hcsoinn.models.task import Task
-from hcsoinn.utils.ncm import NCM, cosines
-from hcsoinn.utils.state import State
+from hcsoinn.utils.classifiers.ncm import NCM, cosines
+from hcsoinn.utils.storage.state import State
 from hcsoinn.utils.topology.refinement import NEIGHBOUR_RATE
 from hcsoinn.utils.topology.sphere import slerp_weights, unit
 

@@ -10,7 +10,7 @@ from typing import Any
 
 from matplotlib.figure import Figure
 
-from hcsoinn.models.watcher import Watcher
+from hcsoinn.models.engine.callbacks import Callback
 from hcsoinn.utils.report.tables import Number, Table
 
 from .runs import BASELINES, DATASETS, Run
@@ -24,7 +24,7 @@ class Study(ABC):
     datasets: Sequence[str] = tuple(DATASETS)  # the paper's choice, unless the user makes another
     methods: Sequence[str] = tuple(BASELINES)
     suited: Sequence[str] = tuple(BASELINES)  # the methods that the user may choose
-    watcher: type[Watcher] | None = None  # without one, its runs are those of main.py
+    watcher: type[Callback] | None = None  # without one, its runs are those of main.py
 
     @property
     def name(self) -> str:

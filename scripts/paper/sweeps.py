@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 
 from matplotlib.figure import Figure
 
-from hcsoinn.models.pipeline import Pipeline
-from hcsoinn.models.watcher import Watcher
+from hcsoinn.models.engine.callbacks import Callback
+from hcsoinn.models.engine.pipeline import Pipeline
 from hcsoinn.utils.report.plots import draw_mean, panels
 
 from .runs import PAPER_HEADS, Run
@@ -33,7 +33,7 @@ SWEEPS = (
 )
 
 
-class Sweeps(Watcher):
+class Sweeps(Callback):
     def __init__(self, pipeline: Pipeline) -> None:
         super().__init__(pipeline)
         variant = Variants(self.learner)

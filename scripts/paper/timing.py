@@ -8,12 +8,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from hcsoinn.models.embedding import BATCH_SIZE, Embedder
+from hcsoinn.models.engine.callbacks import Callback
+from hcsoinn.models.engine.embedding import BATCH_SIZE, Embedder
+from hcsoinn.models.engine.pipeline import Pipeline
 from hcsoinn.models.heads.base import Head
-from hcsoinn.models.heads.lineup import make_heads
-from hcsoinn.models.pipeline import Pipeline
+from hcsoinn.models.heads.registry import make_heads
 from hcsoinn.models.task import Batch, Task
-from hcsoinn.models.watcher import Watcher
 from hcsoinn.utils.data.loader import Loader
 from hcsoinn.utils.machine import Stopwatch
 from hcsoinn.utils.report.tables import Table
@@ -54,7 +54,7 @@ class Alone(Head):
         return self.head.facts()
 
 
-class Timing(Watcher):
+class Timing(Callback):
     """Finds the last task's seconds by phase. The tasks before it are the warm-up."""
 
     def __init__(self, pipeline: Pipeline) -> None:

@@ -10,9 +10,9 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from sklearn.manifold import TSNE
 
-from hcsoinn.models.embedding import Embedder
+from hcsoinn.models.engine.callbacks import Callback
+from hcsoinn.models.engine.embedding import Embedder
 from hcsoinn.models.heads.plugin import TopologyHead
-from hcsoinn.models.watcher import Watcher
 from hcsoinn.utils.data.loader import Loader
 from hcsoinn.utils.report.plots import panels
 from hcsoinn.utils.report.tables import Number, Table
@@ -32,7 +32,7 @@ def flatten(groups: Sequence[np.ndarray]) -> list[list]:
     return [part.tolist() for part in np.split(flat, np.cumsum([len(group) for group in groups])[:-1])]
 
 
-class Maps(Watcher):
+class Maps(Callback):
     """Finds `panels`. The two of the later task come from one fit, so their test images stand in the same places."""
 
     def after_task(self, train: Loader, test: Embedder) -> None:

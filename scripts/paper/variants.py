@@ -3,7 +3,7 @@
 from typing import Any, cast
 
 from hcsoinn.models.base import Learner
-from hcsoinn.models.heads.plugin import AlignedHead, Builder, TopologyHead, make_classifier
+from hcsoinn.models.heads.plugin import AlignedHead, NodeCache, TopologyHead, make_classifier
 
 
 class _Resettled:
@@ -26,10 +26,10 @@ class Variants:
 
     def __init__(self, learner: Learner) -> None:
         self.learner = learner
-        self.builders: dict[str, Builder] = {}
+        self.builders: dict[str, NodeCache] = {}
 
     def __call__(self, star: bool = False, **changes: Any) -> TopologyHead:
         learner = resettled(self.learner, **changes)
         shape = str(make_classifier(learner.settings).get_params() | {"alpha": None})
-        builder = self.builders.setdefault(shape, Builder(learner.settings))
+        builder = self.builders.setdefault(shape, NodeCache(learner.settings))
         return (AlignedHead if star else TopologyHead)(learner, builder)

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from hcsoinn.utils import team
+from hcsoinn.utils import distributed
 from hcsoinn.utils.data.dataset import Dataset, Split
 from hcsoinn.utils.data.features import read_features
 from hcsoinn.utils.data.images import open_image
@@ -43,7 +43,7 @@ def _pilot_set(name: str, root: Path) -> Dataset:
         raise UserError(f"dataset: {name} is not here; get it from {named.source} and {where}")
     archive = getattr(import_module("torchvision.datasets"), named.archive)
     try:
-        with team.leader_first():  # which downloads it for all
+        with distributed.main_process_first():  # which downloads it for all
             parts = [archive(root, train=train, download=True) for train in (True, False)]
     except (OSError, RuntimeError) as error:
         remedy = f"get {archive.filename} from {named.source} and put it in {root}, or give --data-root"

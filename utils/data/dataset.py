@@ -9,7 +9,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from hcsoinn.utils.files import digest, file_digest
+from hcsoinn.utils.storage.files import digest, file_digest
 
 FINGERPRINT_BYTES = 16
 

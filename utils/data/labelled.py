@@ -11,8 +11,8 @@ from hcsoinn.utils.data.folders import Classes, find_classes, find_splits
 from hcsoinn.utils.data.images import check_images, open_image
 from hcsoinn.utils.data.label_file import is_label_file, read_label_file
 from hcsoinn.utils.errors import UserError
-from hcsoinn.utils.files import file_digest
 from hcsoinn.utils.report.log import log
+from hcsoinn.utils.storage.files import file_digest
 
 TEST_SHARE = 0.2  # of each class, where the images come unsplit
 

@@ -11,9 +11,9 @@ from torch.utils.data import DataLoader, Dataset
 
 from hcsoinn.utils.data.dataset import Split
 from hcsoinn.utils.data.transforms import Preprocessing
+from hcsoinn.utils.distributed import BatchShard
 from hcsoinn.utils.errors import UserError
 from hcsoinn.utils.machine import Machine
-from hcsoinn.utils.team import Share
 
 
 @dataclass(frozen=True)
@@ -22,17 +22,23 @@ class Loader:
     preprocessing: Preprocessing | None  # None for stored features
     machine: Machine
 
-    def __call__(self, batches: Sequence[np.ndarray], augment: bool = False) -> Iterator[tuple[Tensor, Tensor]]:
-        """Images and labels for each batch of ids.
+    def __call__(
+        self, batches: Sequence[np.ndarray], augment: bool = False, start: int = 0
+    ) -> Iterator[tuple[Tensor, Tensor]]:
+        """Images and labels for each batch of ids, from the one at `start` on.
 
         Each training view has a seed of its own, so the number of workers and processes changes nothing.
-        Of a training batch, a process gets only its `Share`.
+        All seeds are drawn by this call, also those of the batches before `start`.
+        Of a training batch, a process gets only its `BatchShard`.
         Test views draw no random number, so a pass for a head cannot shift training.
         """
+        jobs = [_training_job(ids) if augment else (ids, None) for ids in batches]
+        return self._load(jobs[start:], augment)
+
+    def _load(self, jobs: list[tuple[np.ndarray, np.ndarray | None]], augment: bool) -> Iterator[tuple[Tensor, Tensor]]:
         device = self.machine.device
         view = self.preprocessing.view(augment) if self.preprocessing else torch.as_tensor
         scale = self.preprocessing.scaler(device) if self.preprocessing else torch.as_tensor
-        jobs = [_training_job(ids) if augment else (ids, None) for ids in batches]
         workers = min(self.machine.workers, len(jobs) // 2) if self.preprocessing else 0
         for loaded in DataLoader(
             _Batches(self.split, view, jobs),
@@ -48,7 +54,7 @@ class Loader:
 
 
 def _training_job(ids: np.ndarray) -> tuple[np.ndarray, np.ndarray | None]:
-    rows = Share.of(len(ids)).rows
+    rows = BatchShard.of(len(ids)).rows
     return ids[rows], torch.randint(2**32, (len(ids),)).numpy()[rows]
 
 

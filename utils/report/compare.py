@@ -8,10 +8,11 @@ from pathlib import Path
 from easydict import EasyDict
 
 from hcsoinn.utils.errors import UserError
-from hcsoinn.utils.files import digest
-from hcsoinn.utils.report import plots, results
+from hcsoinn.utils.report import plots
 from hcsoinn.utils.report.log import log
 from hcsoinn.utils.report.tables import Number, Table
+from hcsoinn.utils.storage import run_folder
+from hcsoinn.utils.storage.files import digest
 
 PARTS = {"config", "digests", "data", "scaled_down", "notes", "heads"}  # of a results file, those that are read here
 
@@ -34,9 +35,9 @@ def compare_runs(run_dirs: Sequence[Path], output: Path | None = None) -> None:
 def find_results(run_dirs: Sequence[Path]) -> list[Path]:
     found: dict[Path, Path] = {}
     for folder in run_dirs:
-        paths = [folder] if folder.is_file() else sorted(folder.rglob(results.FILE))
+        paths = [folder] if folder.is_file() else sorted(folder.rglob(run_folder.FILE))
         if not paths:
-            fault = f"holds no finished run (no {results.FILE})" if folder.exists() else "no such folder"
+            fault = f"holds no finished run (no {run_folder.FILE})" if folder.exists() else "no such folder"
             raise UserError(f"{folder}: {fault}")
         found |= {path.resolve(): path for path in paths}
     return list(found.values())
@@ -46,10 +47,10 @@ def group_seeds(paths: Sequence[Path]) -> list[list[EasyDict]]:
     """The runs of each experiment. A seed counts once, as a repeat would shrink the standard deviation."""
     experiments: dict[str, dict[int, EasyDict]] = defaultdict(dict)
     for path in paths:
-        run = results.read_results(path)
+        run = run_folder.read_results(path)
         if missing := PARTS - run.keys():
             raise UserError(f"{path}: a damaged results file, without {', '.join(sorted(missing))}")
-        seeds = experiments[digest([results.identity(run.config, run.digests), list(run.heads)])]
+        seeds = experiments[digest([run_folder.identity(run.config, run.digests), list(run.heads)])]
         if seeds.setdefault(run.config.seed[0], run) is not run:
             log.info(f"Left out {path}, which repeats seed {run.config.seed[0]} of an earlier run.")
     return [list(seeds.values()) for seeds in experiments.values()]
@@ -58,7 +59,7 @@ def group_seeds(paths: Sequence[Path]) -> list[list[EasyDict]]:
 def titles(runs: Sequence[EasyDict]) -> list[str]:
     """Each experiment's method and data set, and the keys that tell it from its namesakes."""
     names = [plots.describe(run) for run in runs]
-    keys = [results.identity(run.config, run.digests) for run in runs]
+    keys = [run_folder.identity(run.config, run.digests) for run in runs]
     found: list[str] = []
     for name, own in zip(names, keys, strict=True):
         namesakes = [other for other_name, other in zip(names, keys, strict=True) if other_name == name]

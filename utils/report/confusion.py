@@ -8,9 +8,9 @@ import numpy as np
 from matplotlib import font_manager, rc_context
 from matplotlib.figure import Figure
 
-from hcsoinn.utils.files import replacing
 from hcsoinn.utils.report.log import log
-from hcsoinn.utils.report.tables import figure
+from hcsoinn.utils.report.tables import format_number
+from hcsoinn.utils.storage.files import replacing
 
 FORMATS = (".png", ".svg")
 MAX_CLASSES = 100  # in the picture, whose names must stay legible
@@ -25,7 +25,7 @@ def class_table(truth: np.ndarray, predicted: np.ndarray, names: list[str]) -> s
     for label, counts in sorted(answers.items(), key=lambda item: names[item[0]]):
         total, right = counts.total(), counts.pop(label, 0)
         mistake = "".join(f"{names[other]} ({count})" for other, count in counts.most_common(1))
-        rows.append([names[label], str(total), figure(100 * right / total), mistake])
+        rows.append([names[label], str(total), format_number(100 * right / total), mistake])
     width = max(len(row[0]) for row in rows)  # plain text: Markdown would escape some of the names
     return "\n".join(f"{name:{width}}  {n:>6}  {score:>8}  {mistake}".rstrip() for name, n, score, mistake in rows)
 
@@ -51,7 +51,7 @@ def plot_confusion(truth: np.ndarray, predicted: np.ndarray, names: list[str], p
         axes.set_yticks(range(len(shown)), labels)
         title = f"The {len(shown)} most confused of {len(present)} classes" if len(shown) < len(present) else ""
         axes.set(xlabel="Predicted class", ylabel="True class", title=title)
-        for row, column in np.argwhere(counts) if len(shown) <= MAX_COUNTED else ():
+        for row, column in np.argwhere(counts).tolist() if len(shown) <= MAX_COUNTED else ():
             colour = "white" if shares[row, column] > 50 else "black"
             axes.text(column, row, counts[row, column], ha="center", va="center", color=colour)
         with replacing(path) as file, warnings.catch_warnings(action="ignore", category=UserWarning):  # as told above

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from tqdm import tqdm
 
-from hcsoinn.utils import team
+from hcsoinn.utils import distributed
 
 log = logging.getLogger("hcsoinn")
 log.setLevel(logging.DEBUG)
@@ -44,4 +44,6 @@ def logging_to(path: Path) -> Iterator[None]:
 
 def progress[T](items: Iterable[T], name: str, total: int | None = None) -> Iterable[T]:
     """A bar with the time left, if standard error is a terminal."""
-    return tqdm(items, desc=name, total=total, leave=False, disable=None if team.leads() else True, dynamic_ncols=True)
+    return tqdm(
+        items, desc=name, total=total, leave=False, disable=None if distributed.is_main() else True, dynamic_ncols=True
+    )

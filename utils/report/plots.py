@@ -12,7 +12,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-from hcsoinn.utils.files import replacing
+from hcsoinn.utils.storage.files import replacing
 
 Runs = Sequence[Mapping[str, Any]]
 MARKERS = "osD^vPX*"

@@ -9,7 +9,7 @@ from pathlib import Path
 from statistics import mean, stdev
 from typing import Any, Self
 
-from hcsoinn.utils.files import replacing
+from hcsoinn.utils.storage.files import replacing
 
 MARKDOWN_MARKS = re.compile(r"[\\|*`<\[&~$]|(?<![^\W_])_|_(?![^\W_])")  # within a word an underscore marks nothing
 LATEX_SIGNS = str.maketrans(
@@ -20,7 +20,7 @@ LATEX_SIGNS = str.maketrans(
 )
 
 
-def figure(value: float | None) -> str:
+def format_number(value: float | None) -> str:
     return "" if value is None else f"{value:.2f}"
 
 
@@ -119,5 +119,5 @@ def closing_table(results: dict[str, Any]) -> str:
     rows = [["Head", "Average", "Last", "Forgetting", "Nodes a class", "Stored images"]]
     for name, head in results["heads"].items():
         figures = [head["average"], head["last"], head["forgetting"], mean(head["nodes"]) if "nodes" in head else None]
-        rows.append([name, *map(figure, figures), str(head["stored_images"])])
+        rows.append([name, *map(format_number, figures), str(head["stored_images"])])
     return "\n".join([markdown(rows), *results["notes"]])

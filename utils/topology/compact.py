@@ -8,7 +8,7 @@ from dataclasses import replace
 import numpy as np
 import torch
 
-from hcsoinn.utils.state import State, as_array, split
+from hcsoinn.utils.storage.state import State, as_array, split
 from hcsoinn.utils.topology.manifold import Manifold, pack, unpack
 from hcsoinn.utils.topology.sphere import unit
 

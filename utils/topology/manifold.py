@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from hcsoinn.utils.state import State, as_array, split
+from hcsoinn.utils.storage.state import State, as_array, split
 from hcsoinn.utils.topology.clustering import Clusters, cluster, join, singletons
 from hcsoinn.utils.topology.refinement import refine, unrefined
 from hcsoinn.utils.topology.sphere import lengths, unit

@@ -61,14 +61,14 @@ def follow(
 ) -> tuple[dict[Any, Manifold], np.ndarray | None]:
     """The classes and their scatter, after a drift that samples [n, width] show. `rows` gives each label's samples."""
     matrix = np.eye(before.shape[1]) if scatter is None else whitening(scatter, manifolds.values()).numpy()
-    ridge, doubt = cross_validate(before, moves, matrix, list(rows.values())) if ridge is None else (ridge, 0)
+    ridge, residual_cov = cross_validate(before, moves, matrix, list(rows.values())) if ridge is None else (ridge, 0)
     drift = Regression(before, moves, matrix).drift(ridge)
     shifts = own_shifts(moves - drift.at(before), rows, [label for label in rows if label in manifolds])
     moved = {label: carry(old, drift, shifts.get(label, 0)) for label, old in manifolds.items()}
     if scatter is None:
         return moved, None
     # What the map cannot predict is new spread, so the metric trusts those directions less.
-    return moved, carry_scatter(scatter, drift) + degrees_of_freedom(manifolds.values()) * doubt
+    return moved, carry_scatter(scatter, drift) + degrees_of_freedom(manifolds.values()) * residual_cov
 
 
 def cross_validate(

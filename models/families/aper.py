@@ -15,7 +15,7 @@ from hcsoinn.models import base
 from hcsoinn.models.recipes.aper import AperSettings
 from hcsoinn.models.task import Batch, Task
 from hcsoinn.models.training import train_tuner
-from hcsoinn.utils.ncm import NCM
+from hcsoinn.utils.classifiers.ncm import NCM
 
 FROZEN, TUNED = range(2)  # the segments
 

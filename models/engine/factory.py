@@ -10,14 +10,14 @@ from hcsoinn.backbone.checkpoints import existing_weights, feature_width, load_c
 from hcsoinn.backbone.vit import ViT
 from hcsoinn.convs.extractor import Extractor
 from hcsoinn.models.base import Learner
-from hcsoinn.models.methods import learner_class
-from hcsoinn.models.settings import Settings
+from hcsoinn.models.engine.registry import learner_class
+from hcsoinn.models.engine.settings import Settings
 from hcsoinn.utils.data.dataset import Dataset
 from hcsoinn.utils.data.names import PILOT_SETS, is_feature_file
 from hcsoinn.utils.data.transforms import Preprocessing
 from hcsoinn.utils.errors import UserError
-from hcsoinn.utils.files import file_digest
 from hcsoinn.utils.machine import Machine
+from hcsoinn.utils.storage.files import file_digest
 
 
 def digests(settings: Settings, data: Dataset) -> dict[str, str | None]:

@@ -1,6 +1,6 @@
 """The processes that `torchrun` started. Each holds the whole model, and takes a share of the images.
 
-Without `torchrun` the team is one process, and every function here hands back what it was given.
+Without `torchrun` there is one process, and every function here hands back what it was given.
 """
 
 import io
@@ -22,7 +22,7 @@ Gradients = dict[nn.Parameter, Tensor]
 
 
 @contextmanager
-def joined(device: torch.device) -> Iterator[None]:
+def process_group(device: torch.device) -> Iterator[None]:
     if not launched():
         yield
         return
@@ -30,7 +30,7 @@ def joined(device: torch.device) -> Iterator[None]:
         torch.cuda.set_device(device.index or 0)
     dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
     try:
-        with redirect_stdout(sys.stdout if leads() else io.StringIO()):
+        with redirect_stdout(sys.stdout if is_main() else io.StringIO()):
             yield
     finally:
         dist.destroy_process_group()
@@ -57,36 +57,36 @@ def rank() -> int:
     return dist.get_rank() if _active() else 0
 
 
-def size() -> int:
+def world_size() -> int:
     return dist.get_world_size() if _active() else 1
 
 
-def leads() -> bool:
+def is_main() -> bool:
     """The first process alone prints and writes."""
     return rank() == 0
 
 
-def agreed[T](value: T) -> T:
-    """The leader's value. Tensors in it must be on the CPU."""
+def broadcast[T](value: T) -> T:
+    """The value of rank 0. Tensors in it must be on the CPU."""
     box = [value]
     if _active():
         dist.broadcast_object_list(box)
     return box[0]
 
 
-def led[T](work: Callable[[], T]) -> T:
-    """Have the leader alone do the work, as it alone needs the files. All get its result, or its refusal."""
+def on_rank0[T](work: Callable[[], T]) -> T:
+    """Have rank 0 alone do the work, as it alone needs the files. All get its result, or its refusal."""
     try:
-        outcome: Any = work() if leads() else None
+        outcome: Any = work() if is_main() else None
     except (UserError, OSError) as error:
         outcome = error
-    if isinstance(outcome := agreed(outcome), Exception):
+    if isinstance(outcome := broadcast(outcome), Exception):
         raise outcome
     return outcome
 
 
 @contextmanager
-def leader_first() -> Iterator[None]:
+def main_process_first() -> Iterator[None]:
     """The first process of each machine goes through the block before the others do."""
     if _active() and local_rank():
         dist.barrier()
@@ -95,7 +95,7 @@ def leader_first() -> Iterator[None]:
         dist.barrier()
 
 
-def pooled(records: Iterable[tuple], device: torch.device) -> Iterable[tuple]:
+def all_gather(records: Iterable[tuple], device: torch.device) -> Iterable[tuple]:
     """The records of all processes, with the tensors among their fields on the device."""
     if not _active():
         return records
@@ -103,13 +103,13 @@ def pooled(records: Iterable[tuple], device: torch.device) -> Iterable[tuple]:
     def moved(record: tuple, place: torch.device | str) -> tuple:
         return tuple(field.to(place) if isinstance(field, Tensor) else field for field in record)
 
-    by_rank: list[Any] = [None] * size()
+    by_rank: list[Any] = [None] * world_size()
     dist.all_gather_object(by_rank, [moved(record, "cpu") for record in records])
     return [moved(record, device) for own in by_rank for record in own]
 
 
 @dataclass(frozen=True)
-class Share:
+class BatchShard:
     """This process's rows of a batch. If the batch is too small to give it any, it repeats one that does not count."""
 
     total: int
@@ -118,14 +118,14 @@ class Share:
 
     @classmethod
     def of(cls, total: int) -> Self:
-        start, stop = (total * place // size() for place in (rank(), rank() + 1))
+        start, stop = (total * place // world_size() for place in (rank(), rank() + 1))
         return cls(total, start, stop - start)
 
     @property
     def rows(self) -> slice:
         return slice(self.start, self.start + max(self.count, 1))
 
-    def whole(self, part: Tensor) -> Tensor:
+    def all_gather(self, part: Tensor) -> Tensor:
         """A value for each image, [rows, …] → [total, …], without a gradient."""
         if not _active():
             return part.detach()
@@ -153,21 +153,21 @@ class Share:
 
     @contextmanager
     def current(self) -> Iterator[None]:
-        token = _share.set(self)
+        token = _shard.set(self)
         try:
             yield
         finally:
-            _share.reset(token)
+            _shard.reset(token)
 
 
-_share: ContextVar[Share | None] = ContextVar("share", default=None)
+_shard: ContextVar[BatchShard | None] = ContextVar("shard", default=None)
 
 
 class Dropout(nn.Dropout):
     """It draws the mask of the whole batch, so an image's does not depend on the number of processes."""
 
     def forward(self, x: Tensor) -> Tensor:
-        share = _share.get()
-        if share is None or not (self.training and self.p):
+        shard = _shard.get()
+        if shard is None or not (self.training and self.p):
             return super().forward(x)
-        return x * super().forward(x.new_ones(share.total, *x.shape[1:]))[share.rows]
+        return x * super().forward(x.new_ones(shard.total, *x.shape[1:]))[shard.rows]

@@ -6,12 +6,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from hcsoinn.utils.rivals import Rival
+from hcsoinn.utils.classifiers.base import IncrementalClassifier
 
 PAIRS = 2**24  # distances held at a time
 
 
-class KNN(Rival):
+class KNN(IncrementalClassifier):
     """The `k` nearest features vote, or all of them. A class with no vote scores minus the distance of its nearest."""
 
     bank: Tensor  # [samples, width]

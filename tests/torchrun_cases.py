@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from hcsoinn.utils import team
+from hcsoinn.utils import distributed
 from tests.helpers import Stream
 
 
@@ -20,6 +20,6 @@ def outcome(keys):
 
 if __name__ == "__main__":
     folder = Path(sys.argv[1])
-    with team.joined(torch.device("cpu")):
+    with distributed.process_group(torch.device("cpu")):
         for name, keys in json.loads((folder / "cases.json").read_text()).items():
-            torch.save(outcome(keys), folder / f"{name}-{team.rank()}.pt")
+            torch.save(outcome(keys), folder / f"{name}-{distributed.rank()}.pt")

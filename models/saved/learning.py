@@ -7,18 +7,18 @@ from typing import Any
 
 import numpy as np
 
-from hcsoinn.models import factory
+from hcsoinn.models.engine import factory
 from hcsoinn.models.plan import TrainingSettings
 from hcsoinn.models.saved.keys import model_keys, new_settings
 from hcsoinn.models.saved.model import Model, rebuild, saved_settings
-from hcsoinn.utils import store
 from hcsoinn.utils.data.dataset import Split
 from hcsoinn.utils.data.images import check_images, open_image
 from hcsoinn.utils.data.labelled import as_split, read_labelled
 from hcsoinn.utils.errors import UserError
-from hcsoinn.utils.files import claimed
 from hcsoinn.utils.machine import Machine
 from hcsoinn.utils.report.log import log
+from hcsoinn.utils.storage import model_folder
+from hcsoinn.utils.storage.files import claimed
 
 PLANNED_TASKS = 10  # a recipe's prompt pool is shared out as if for its ten tasks, and grows past them
 
@@ -28,10 +28,10 @@ class Lesson:
 
     def __init__(self, folder: Path, source: Path, keys: dict[str, Any]) -> None:
         self.folder, self.source = folder, source
-        self.saved = store.read(folder) if store.holds_model(folder) else None
+        self.saved = model_folder.read(folder) if model_folder.holds_model(folder) else None
         own = model_keys(keys)
         if self.saved is None:
-            store.check_vacant(folder)
+            model_folder.check_vacant(folder)
             self.settings, ignored = new_settings(keys)
         else:
             manifest = self.saved.manifest
@@ -55,14 +55,16 @@ class Lesson:
             return
         check_images(new.items)
         with claimed(self.folder):
-            if (store.read_manifest(self.folder) if store.holds_model(self.folder) else None) != model.manifest:
+            if (
+                model_folder.read_manifest(self.folder) if model_folder.holds_model(self.folder) else None
+            ) != model.manifest:
                 raise UserError(f"{self.folder}: another process has just changed the model; run this again")
             images = self._learn(model, new, range(len(model.classes), len(names)))
             added, model.classes = len(names) - len(model.classes), names
-            model.ledger.add(fingerprints, new.labels)
+            model.index.add(fingerprints, new.labels)
             model.save(images)
         log.info(
-            f"Saved {self.folder}. Classes: {len(names)} ({added} new). Images: {len(model.ledger)} ({len(new)} new). "
+            f"Saved {self.folder}. Classes: {len(names)} ({added} new). Images: {len(model.index)} ({len(new)} new). "
             f"It predicts with {model.head}."
         )
         model.log_stored_images()
@@ -76,7 +78,7 @@ class Lesson:
         except OSError:
             check_images(given.items)  # names every such file, and not only the first
             raise
-        learned = set(model.ledger.fingerprints)
+        learned = set(model.index.fingerprints)
         is_new = np.array([fingerprint not in learned for fingerprint in fingerprints])
         self._log_relabelled(model, given.take(np.flatnonzero(~is_new)), [*compress(fingerprints, ~is_new)])
 
@@ -89,10 +91,10 @@ class Lesson:
     def _log_relabelled(self, model: Model, skipped: Split, fingerprints: list[bytes]) -> None:
         if not len(skipped):
             return
-        pairs = set(zip(model.ledger.fingerprints, model.ledger.labels.tolist(), strict=True))
+        pairs = set(zip(model.index.fingerprints, model.index.labels.tolist(), strict=True))
         moved = [row for row, pair in enumerate(zip(fingerprints, skipped.labels, strict=True)) if pair not in pairs]
         if moved:
-            former = model.classes[model.ledger.labels[model.ledger.fingerprints.index(fingerprints[moved[0]])]]
+            former = model.classes[model.index.labels[model.index.fingerprints.index(fingerprints[moved[0]])]]
             log.warning(
                 f"Images that were learned as another class stay in it: {len(moved)}, such as "
                 f"{skipped.items[moved[0]]}, as {former!r}. To change a label, learn a new model."
@@ -100,12 +102,12 @@ class Lesson:
 
     def _learn(self, model: Model, new: Split, classes: range) -> Split:
         """The new classes first, so that the known ones' images meet the network as it will be."""
-        images, pipeline = model.embedder(model.ledger.followed_by(new)), model.pipeline
+        images, pipeline = model.embedder(model.index.followed_by(new)), model.pipeline
         if len(classes) == 1 and isinstance(self.settings, TrainingSettings) and not pipeline.learner.stored_images():
             log.warning("A method trains by telling a call's new classes apart, and this call has only one.")
         if classes:
             pipeline.learn(classes, images)
-        more = len(model.ledger) + np.flatnonzero(new.labels < classes.start)
+        more = len(model.index) + np.flatnonzero(new.labels < classes.start)
         pipeline.revisit(more, images)
         if len(more) and model.head == self.settings.own_head and not pipeline.learner.remembers:
             log.warning(

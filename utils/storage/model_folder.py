@@ -20,8 +20,8 @@ from safetensors import SafetensorError, safe_open
 from hcsoinn import __version__
 from hcsoinn.utils.data.transforms import Preprocessing
 from hcsoinn.utils.errors import UserError, first_line
-from hcsoinn.utils.files import DRAFT, LOCK, replacing
-from hcsoinn.utils.state import State, as_array
+from hcsoinn.utils.storage.files import DRAFT, LOCK, replacing
+from hcsoinn.utils.storage.state import State, as_array
 
 FORMAT = 1
 MANIFEST = "model.json"

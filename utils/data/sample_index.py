@@ -10,11 +10,11 @@ from PIL import Image
 from hcsoinn.utils.data.dataset import FINGERPRINT_BYTES, Split
 from hcsoinn.utils.data.images import in_threads, open_image
 from hcsoinn.utils.data.transforms import Preprocessing
-from hcsoinn.utils.state import State, as_array
+from hcsoinn.utils.storage.state import State, as_array
 
 
 @dataclass
-class Ledger:
+class SampleIndex:
     """Every image learned so far. An image's position here is its id."""
 
     fingerprints: list[bytes] = field(default_factory=list)

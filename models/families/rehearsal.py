@@ -14,12 +14,12 @@ from torch import Tensor, nn
 
 from hcsoinn.backbone.vit import ViT
 from hcsoinn.models import base
-from hcsoinn.models.memory import Memory
+from hcsoinn.models.families.memory import Memory
 from hcsoinn.models.plan import Plan
 from hcsoinn.models.recipes.rehearsal import RehearsalSettings
 from hcsoinn.models.task import Batch, Task
 from hcsoinn.models.training import Step, train
-from hcsoinn.utils.ncm import NCM
+from hcsoinn.utils.classifiers.ncm import NCM
 
 
 class RehearsalLearner(base.Learner):
@@ -75,6 +75,6 @@ def grown_linear(width: int, n_classes: int, old: nn.Linear | None = None) -> nn
     return layer
 
 
-def among_all(logits: Tensor, batch: Batch, penalty: Tensor | float = 0.0) -> Step:
+def cross_entropy_all(logits: Tensor, batch: Batch, penalty: Tensor | float = 0.0) -> Step:
     """Cross-entropy among all classes so far."""
     return Step(F.cross_entropy(logits, batch.labels) + penalty, logits.argmax(1) == batch.labels)

@@ -7,19 +7,19 @@ from pathlib import Path
 
 import numpy as np
 
-from hcsoinn.models import factory
-from hcsoinn.models.embedding import Embedder
-from hcsoinn.models.settings import Settings
-from hcsoinn.utils import team
+from hcsoinn.models.engine import factory
+from hcsoinn.models.engine.embedding import Embedder
+from hcsoinn.models.engine.settings import Settings
+from hcsoinn.utils import distributed
 from hcsoinn.utils.data.catalogue import load_dataset
 from hcsoinn.utils.data.loader import Loader
 from hcsoinn.utils.data.names import is_feature_file
 from hcsoinn.utils.data.tasks import arrange
 from hcsoinn.utils.errors import UserError
-from hcsoinn.utils.files import claimed, digest, replacing
 from hcsoinn.utils.machine import Machine
 from hcsoinn.utils.report.log import log, progress
-from hcsoinn.utils.report.results import identity
+from hcsoinn.utils.storage.files import claimed, digest, replacing
+from hcsoinn.utils.storage.run_folder import identity
 
 PART_SIZE = {"cpu": 512, "cuda": 8192}  # images between two saves
 
@@ -41,12 +41,12 @@ def export_features(settings: Settings, machine: Machine, data_root: Path, path:
 
     parts = path.with_name(f"{path.name}.{job}.parts")  # named by the job, so parts of another are never mixed in
     arrays = {"class_names": np.array(data.class_names)}
-    with claimed(parts) if team.leads() else nullcontext():
+    with claimed(parts) if distributed.is_main() else nullcontext():
         for name, split in (("train", data.train), ("test", data.test)):
             embedder = Embedder(learner, Loader(split, preprocessing, machine))
             arrays[f"{name}_features"] = _embed_in_parts(embedder, parts, name)
             arrays[f"{name}_labels"] = split.labels
-        if not team.leads():
+        if not distributed.is_main():
             return
         with replacing(path) as file:
             np.savez(file, **arrays)  # type: ignore[arg-type]
@@ -60,12 +60,12 @@ def _embed_in_parts(embedder: Embedder, folder: Path, name: str) -> np.ndarray:
     for start in progress(range(0, total, size), name):
         ids = np.arange(start, min(start + size, total))
         part = folder / f"{name}-{start}-{len(ids)}.npy"
-        if team.led(part.exists):
-            features[ids] = team.led(partial(np.load, part))
+        if distributed.on_rank0(part.exists):
+            features[ids] = distributed.on_rank0(partial(np.load, part))
             continue
         features[ids] = embedder(ids, [0])[:, 0].cpu().numpy()
         embedder.keep(set())
-        if team.leads():
+        if distributed.is_main():
             with replacing(part) as file:
                 np.save(file, features[ids])
     return features

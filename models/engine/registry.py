@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from hcsoinn import models
 from hcsoinn.backbone.names import TINY
-from hcsoinn.models.settings import Settings
+from hcsoinn.models.engine.settings import Settings
 from hcsoinn.utils.data.names import is_feature_file
 from hcsoinn.utils.errors import UserError, suggest
 
@@ -24,9 +24,7 @@ DEFINITION = re.compile(rb"^(class )?(Settings|Learner)\b", re.MULTILINE)
 def method_names() -> list[str]:
     """The files that define `Settings` or `Learner`. They are read, as most would import torch."""
     files = sorted(file for folder in models.__path__ for file in Path(folder).glob("[!.]*.py"))
-    return [
-        file.stem for file in files if file.stem not in ("base", "settings") and DEFINITION.search(file.read_bytes())
-    ]
+    return [file.stem for file in files if file.stem not in ("base",) and DEFINITION.search(file.read_bytes())]
 
 
 def method_name(keys: Mapping[str, Any]) -> str:

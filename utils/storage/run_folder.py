@@ -8,9 +8,9 @@ from typing import Any
 
 from easydict import EasyDict
 
-from hcsoinn.utils import store
 from hcsoinn.utils.errors import UserError
-from hcsoinn.utils.files import digest, replacing
+from hcsoinn.utils.storage import model_folder
+from hcsoinn.utils.storage.files import digest, replacing
 
 FORMAT = 1
 FILE = "results.json"
@@ -59,8 +59,8 @@ def experiments_in(output: Path) -> Iterator[dict[str, Any]]:
         if (folder / FILE).exists():
             results = read_results(folder / FILE)
             yield identity(results.config, results.digests)
-        elif store.holds_model(folder / MODEL):
-            manifest = store.read_manifest(folder / MODEL)
+        elif model_folder.holds_model(folder / MODEL):
+            manifest = model_folder.read_manifest(folder / MODEL)
             if manifest.run is None:
                 raise UserError(f"{folder / MODEL} is not this run's own model: `learn` has written it")
             yield identity(manifest.config, manifest.run["digests"])
@@ -76,7 +76,7 @@ def check_output(output: Path, config: dict[str, Any], digests: dict[str, Any]) 
 def check_none_stopped(output: Path, config: dict[str, Any], digests: dict[str, Any]) -> None:
     """A changed config has another default output, where it would start over in silence when asked to resume."""
     for model in sorted(output.parents[2].glob(f"*/*/*/seed_*/{MODEL}")):  # of this method and data set
-        if store.holds_model(model) and not model.with_name(FILE).exists():
+        if model_folder.holds_model(model) and not model.with_name(FILE).exists():
             keys = differences(identity(config, digests), next(experiments_in(model.parents[1])))
             if keys:
                 raise UserError(f"the stopped run in {model.parent} differs in {keys}; to start anew, drop --resume")

@@ -36,7 +36,7 @@ class ExperimentSettings(Schema):
     train_per_class: PositiveInt | None = None
     test_per_class: PositiveInt | None = None
     max_epochs: PositiveInt | None = None
-    image_size: Annotated[int, Field(ge=32, le=1024, multiple_of=16)] | None = None
+    image_size: Annotated[int, Field(ge=32, le=1024)] | None = None
 
     inert: ClassVar = {
         *("memory_size", "memory_per_class", "fixed_memory", "checkpoint_dir", "checkpoint_name"),

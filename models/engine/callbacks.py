@@ -2,12 +2,12 @@
 
 from typing import Any
 
-from hcsoinn.models.embedding import Embedder
-from hcsoinn.models.pipeline import Pipeline
+from hcsoinn.models.engine.embedding import Embedder
+from hcsoinn.models.engine.pipeline import Pipeline
 from hcsoinn.utils.data.loader import Loader
 
 
-class Watcher:
+class Callback:
     """Made before the first task, when it may add to `pipeline.heads`. Its `findings` go into results.json.
 
     Neither it nor its heads could be rebuilt from the config, so a watched run saves no model, and cannot be resumed.

@@ -5,13 +5,13 @@ import torch
 from torch import Tensor
 
 from hcsoinn.models.base import Learner
-from hcsoinn.models.embedding import Embedder
-from hcsoinn.models.heads.lineup import make_heads
+from hcsoinn.models.engine.embedding import Embedder
+from hcsoinn.models.heads.registry import make_heads
 from hcsoinn.models.task import Task
 from hcsoinn.utils.errors import UserError
 from hcsoinn.utils.machine import Stopwatch
 from hcsoinn.utils.report.log import log
-from hcsoinn.utils.state import State
+from hcsoinn.utils.storage.state import State
 
 
 class Pipeline:

@@ -10,8 +10,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from hcsoinn.backbone.vit import ViT
+from hcsoinn.models.families.rehearsal import RehearsalLearner, cross_entropy_all, grown_linear
 from hcsoinn.models.recipes.rehearsal import MilestoneSettings
-from hcsoinn.models.rehearsal import RehearsalLearner, among_all, grown_linear
 from hcsoinn.models.task import Batch, Task
 from hcsoinn.models.training import Step
 
@@ -38,10 +38,10 @@ class ExpandingLearner(RehearsalLearner):
         def objective(batch: Batch) -> Step:
             features = self.embed(batch, self.segments)
             if task.index == 0:
-                return among_all(self.scores(features), batch)
+                return cross_entropy_all(self.scores(features), batch)
             targets = (batch.labels - task.classes.start + 1).clamp(min=0)
             aux_loss = F.cross_entropy(auxiliary(features[:, -1]), targets)
-            return among_all(self.scores(features), batch, aux_weight * aux_loss)
+            return cross_entropy_all(self.scores(features), batch, aux_weight * aux_loss)
 
         trained = nn.ModuleList([*modules, self.head, auxiliary])
         self.rehearse(task, trained.parameters(), objective, self.settings.task_plan(task.index))

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from hcsoinn.utils.state import State
+from hcsoinn.utils.storage.state import State
 
 
 def cosines(features: Tensor, prototypes: Tensor) -> Tensor:

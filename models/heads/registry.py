@@ -4,10 +4,15 @@ from hcsoinn.models.base import Learner
 from hcsoinn.models.heads.base import FeatureHead, Head, OwnHead, RivalHead
 from hcsoinn.models.heads.fusion import FusionHead
 from hcsoinn.models.heads.neighbours import NeighbourHead, UpperBoundHead
-from hcsoinn.models.heads.plugin import AlignedHead, Builder, TopologyHead
+from hcsoinn.models.heads.plugin import AlignedHead, NodeCache, TopologyHead
 from hcsoinn.models.heads.whitened import WhitenedHead
-from hcsoinn.utils.ncm import NCM
-from hcsoinn.utils.rivals import RIVALS
+from hcsoinn.utils.classifiers.base import IncrementalClassifier
+from hcsoinn.utils.classifiers.fecam import FeCAM
+from hcsoinn.utils.classifiers.ncm import NCM
+from hcsoinn.utils.classifiers.ranpac import RanPAC
+from hcsoinn.utils.classifiers.slda import SLDA
+
+RIVALS: dict[str, type[IncrementalClassifier]] = {"RanPAC": RanPAC, "SLDA": SLDA, "FeCAM": FeCAM}
 
 
 def make_heads(learner: Learner) -> dict[str, Head]:
@@ -28,7 +33,7 @@ def make_heads(learner: Learner) -> dict[str, Head]:
 
 
 def _topology_heads(learner: Learner) -> dict[str, Head]:
-    settings, builder = learner.settings, Builder(learner.settings)
+    settings, builder = learner.settings, NodeCache(learner.settings)
     heads: dict[str, Head] = {}
     if settings.use_paper_head:
         heads["HC-SOINN"] = TopologyHead(learner, builder)

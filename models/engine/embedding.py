@@ -9,7 +9,7 @@ from torch import Tensor
 
 from hcsoinn.models.base import Learner
 from hcsoinn.models.task import Batch
-from hcsoinn.utils import team
+from hcsoinn.utils import distributed
 from hcsoinn.utils.data.loader import Loader
 from hcsoinn.utils.report.log import progress
 
@@ -50,8 +50,10 @@ class Embedder:
     @torch.no_grad()
     def _compute(self, ids: np.ndarray, segments: Sequence[int]) -> None:
         size = self.learner.embed_batch_size or BATCH_SIZE[self.loader.machine.device.type]
-        batches = np.split(ids, range(size, len(ids), size))[team.rank() :: team.size()]
-        for keys, features, frozen in team.pooled(self._embed(batches, segments), self.loader.machine.device):
+        batches = np.split(ids, range(size, len(ids), size))[distributed.rank() :: distributed.world_size()]
+        for keys, features, frozen in distributed.all_gather(
+            self._embed(batches, segments), self.loader.machine.device
+        ):
             for segment, rows in zip(segments, features.unbind(1), strict=True):
                 self.rows[segment].update(zip(keys, rows, strict=True))
             if frozen is not None:

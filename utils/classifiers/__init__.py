@@ -1,0 +1,1 @@
+"""The classifiers that HC-SOINN is compared with."""

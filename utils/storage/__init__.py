@@ -1,0 +1,1 @@
+"""What is written to disk: whole files, states, and the folders of models and runs."""
