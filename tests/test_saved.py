@@ -16,7 +16,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from hcsoinn import load
 from hcsoinn.models.engine.pipeline import Pipeline
 from hcsoinn.models.engine.registry import method_names
-from hcsoinn.models.saved import teaching
+from hcsoinn.models.saved import learning
 from hcsoinn.models.saved.model import Model
 from hcsoinn.utils.storage import model_folder
 from tests import processes
@@ -204,10 +204,10 @@ def test_during_a_learn_another_is_refused_and_predict_works(model, refusal, pic
 
 def test_a_learn_that_was_overtaken_overwrites_nothing(model, learn, refusal, pictures, tmp_path, monkeypatch):
     def overtake(paths):
-        monkeypatch.setattr(teaching, "check_images", list)
+        monkeypatch.setattr(learning, "check_images", list)
         learn(model, copy_classes(pictures, tmp_path / "rival", [5]))
 
-    monkeypatch.setattr(teaching, "check_images", overtake)
+    monkeypatch.setattr(learning, "check_images", overtake)
     assert "just changed the model" in refusal("learn", model, copy_classes(pictures, tmp_path / "p", [2]))
     assert load(model).classes[2:] == ["class-005"]
 
