@@ -31,7 +31,7 @@ def cluster(features, k_init, linkage):
     return list(members.values())
 
 
-def build(features, k_init=60, age_max=20, passes=1, prune_degree=1, refinement="published", linkage="average"):
+def build(features, k_init=60, age_max=20, passes=1, prune_degree=1, refinement="guarded", linkage="average"):
     """The mean, the unit nodes, the raw nodes and the sorted edges of one class."""
     features = np.asarray(features, dtype=np.float64)
     directions = np.array([unit(z) for z in features])
@@ -39,8 +39,11 @@ def build(features, k_init=60, age_max=20, passes=1, prune_degree=1, refinement=
     v = {i: unit(directions[rows].mean(axis=0)) for i, rows in enumerate(groups)}
     r = {i: features[rows].mean(axis=0) for i, rows in enumerate(groups)}
     ages = {}
-    if refinement == "published" and len(v) >= 2:
+    clusters = {i: (v[i], r[i], len(rows)) for i, rows in enumerate(groups)}
+    if refinement in ("published", "guarded") and len(v) >= 2:
         refine_as_published(v, r, ages, age_max, passes, prune_degree)
+    if refinement == "guarded":
+        put_back_modes(v, r, ages, clusters, len(features))
     if refinement == "printed" and len(v) >= 2:
         refine_as_printed(v, r, ages, list(zip(directions, features, strict=True)), age_max, passes)
     kept = list(v)
@@ -68,6 +71,20 @@ def refine_as_published(v, r, ages, age_max, passes, prune_degree):
                 if not neighbours(ages, i):
                     ages[frozenset((i, nearest_other(v, i)))] = 0
     delete_isolated(v, r, ages)
+
+
+def put_back_modes(v, r, ages, clusters, n_samples):
+    while deleted := {i: each for i, each in clusters.items() if i not in v}:
+        nearest = {i: max(cosine(z, node) for node in v.values()) for i, (z, _, _) in deleted.items()}
+        served = {
+            i: sum(size for j, (z, _, size) in deleted.items() if cosine(z, candidate) > nearest[j] + 1e-6)
+            for i, (candidate, _, _) in deleted.items()
+        }
+        best = max(deleted, key=lambda i: (served[i], deleted[i][2]))
+        if served[best] < n_samples / 20:
+            return
+        ages[frozenset((best, ranked(v, deleted[best][0])[0]))] = 0
+        v[best], r[best], _ = deleted[best]
 
 
 def refine_as_printed(v, r, ages, signals, age_max, passes):

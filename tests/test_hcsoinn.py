@@ -18,7 +18,7 @@ from hcsoinn.utils.topology.sphere import unit
 from tests import oracle
 from tests.test_topology import multimodal
 
-REFINEMENTS = ["published", "printed", "none"]
+REFINEMENTS = ["guarded", "published", "printed", "none"]
 CANNOT_MEET = {"check_estimators_dtypes": "casting its data to integers makes a row of zeros, which has no cosine"}
 needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")
 DEVICES = ["cpu", pytest.param("cuda", marks=needs_cuda)]
@@ -184,7 +184,7 @@ def whole_and_in_pieces(seed, shuffled, refinement):
     return modes, whole, pieces
 
 
-@pytest.mark.parametrize("refinement", ["printed", "none"])
+@pytest.mark.parametrize("refinement", ["guarded", "printed", "none"])
 @pytest.mark.parametrize("shuffled", [False, True])
 @pytest.mark.parametrize("seed", range(3))
 def test_a_class_in_pieces_has_the_exact_mean_and_every_mode(seed, shuffled, refinement):
@@ -245,6 +245,12 @@ def test_any_labels(head, names):
     assert named.classes_.tolist() == sorted(names)
     np.testing.assert_allclose(named.class_scores(X), head.class_scores(X)[:, np.argsort(names)], atol=1e-6)
     np.testing.assert_array_equal(named.predict(X), np.array(names)[head.predict(X)])
+
+
+@pytest.mark.parametrize("dtype", [np.uint8, np.int32])
+def test_integer_labels_are_int64(dtype):
+    head = HCSOINN().fit(X, y.astype(dtype))
+    assert head.predict(X).dtype == HCSOINN().restore(head.state()).predict(X).dtype == np.int64
 
 
 @pytest.mark.filterwarnings("error")

@@ -5,7 +5,7 @@ import pytest
 from scipy.cluster.hierarchy import fcluster, linkage
 
 from hcsoinn import HCSOINN
-from hcsoinn.utils.topology import clustering
+from hcsoinn.utils.topology import clustering, refinement
 from hcsoinn.utils.topology.sphere import slerp_weights, unit
 from tests import oracle
 
@@ -44,7 +44,7 @@ def assert_matches_oracle(features, **settings):
 
 
 @pytest.mark.parametrize("settings", SETTINGS, ids=str)
-@pytest.mark.parametrize("refinement", ["published", "printed", "none"])
+@pytest.mark.parametrize("refinement", ["guarded", "published", "printed", "none"])
 def test_a_class_is_built_as_by_the_plain_loop(refinement, settings):
     for seed, n in enumerate([2, 3, 30, 80]):
         assert_matches_oracle(multimodal(seed, n), refinement=refinement, **settings)
@@ -53,6 +53,41 @@ def test_a_class_is_built_as_by_the_plain_loop(refinement, settings):
 @pytest.mark.parametrize("refinement", ["published", "printed"])
 def test_float32_features_of_a_vit_width_match_too(refinement):
     assert_matches_oracle(multimodal(0, n=150, width=768).astype(np.float32), refinement=refinement)
+
+
+def test_nodes_are_the_same_when_cosines_are_taken_in_blocks(monkeypatch):
+    monkeypatch.setattr(refinement, "BLOCK", 7)
+    assert_matches_oracle(multimodal(0, n=40))
+
+
+def spread_and_burst(seed, n_spread, n_burst, parts):
+    """A class of spread samples, and a burst of near-copies elsewhere. The burst has `parts` tight groups."""
+    rng = np.random.default_rng(seed)
+    spread = rng.normal(size=64) + 0.15 * rng.normal(size=(n_spread, 64))
+    groups = rng.normal(size=64) + 0.25 * rng.normal(size=(parts, 64))
+    return spread, groups[np.arange(n_burst) % parts] + 0.01 * rng.normal(size=(n_burst, 64))
+
+
+@pytest.mark.parametrize("pieces", [1, 10])
+@pytest.mark.parametrize(
+    ("n_spread", "n_burst", "parts"), [(400, 100, 1), (380, 20, 1), (380, 20, 2), (38, 2, 1), (19, 1, 1)]
+)
+def test_a_twentieth_of_a_class_keeps_a_node(n_spread, n_burst, parts, pieces):
+    covered = {"guarded": [], "published": []}
+    for seed in range(6):
+        spread, burst = spread_and_burst(seed, n_spread, n_burst, parts)
+        features = np.random.default_rng(seed).permutation(np.concatenate([spread, burst]))
+        for name, head in (("guarded", HCSOINN()), ("published", HCSOINN(refinement="published"))):
+            for piece in np.array_split(features, pieces):
+                head.partial_fit(piece, [0] * len(piece))
+            covered[name].append(head.views(burst)[1].min() > 0.8)
+    assert all(covered["guarded"])
+    assert not all(covered["published"])
+
+
+def test_a_smaller_mode_is_pruned_as_published():
+    features = np.concatenate(spread_and_burst(0, 381, 19, 1))
+    assert HCSOINN().fit(features, [0] * 400).views(features[-1:])[1] < 0.5
 
 
 def test_nearly_parallel_features_match_too():

@@ -52,9 +52,10 @@ class HCSOINN(ClassifierMixin, BaseEstimator):
         Passes of refinement, T_soinn in Algorithm 1.
     prune_degree : int, default=1
         After each pass of the published refinement, nodes with at most this many edges are deleted.
-    refinement : {"published", "printed", "none"}, default="published"
-        The procedure behind the paper's figures, whose signals are the clusters; Algorithm 1 as printed, whose
-        signals are the samples and which deletes only isolated nodes; or a node for every cluster.
+    refinement : {"guarded", "published", "printed", "none"}, default="guarded"
+        "published" is the procedure behind the paper's figures, whose signals are the clusters. "guarded" is the same,
+        except that a mode that holds a twentieth of its class keeps a node. "printed" is Algorithm 1 as printed, whose
+        signals are the samples and which deletes only isolated nodes. "none" makes every cluster a node.
     linkage : {"average", "complete", "single", "weighted"}, default="average"
         SciPy's linkage method, on cosine distances.
     whiten : bool, default=False
@@ -110,7 +111,7 @@ class HCSOINN(ClassifierMixin, BaseEstimator):
         age_max: int = 20,
         passes: int = 1,
         prune_degree: int = 1,
-        refinement: str = "published",
+        refinement: str = "guarded",
         linkage: str = "average",
         whiten: bool = False,
     ) -> None:

@@ -46,6 +46,8 @@ def rows_by_label(y: Any, n_rows: int) -> tuple[np.ndarray, list[np.ndarray]]:
         raise ValueError(f"Got {n_rows} rows of features but {len(y)} labels.")
     if y.dtype.kind not in "biuU":  # booleans, integers and strings are always labels
         check_classification_targets(y)
+    if y.dtype.kind in "iu" and np.can_cast(y.dtype, np.int64):  # NumPy's default integer may have 32 bits
+        y = y.astype(np.int64)
     labels, counts = np.unique(y, return_counts=True)
     return labels, np.split(np.argsort(y, kind="stable"), np.cumsum(counts)[:-1])
 

@@ -7,7 +7,7 @@ import numpy as np
 
 from hcsoinn.utils.storage.state import State, as_array, split
 from hcsoinn.utils.topology.clustering import Clusters, cluster, join, singletons
-from hcsoinn.utils.topology.refinement import refine, unrefined
+from hcsoinn.utils.topology.refinement import guard, refine, unrefined
 from hcsoinn.utils.topology.sphere import lengths, unit
 
 # The arrays of a class in a state, under the name of the count that gives their rows.
@@ -54,7 +54,9 @@ def grow(
         total, count, earlier = total + known.n_samples * known.mean, count + known.n_samples, known.clusters
 
     clusters = cluster(features, earlier, k_init, linkage)
-    if refinement == "published":
+    if refinement == "guarded":
+        graph = guard(refine(clusters, None, passes, age_max, prune_degree), clusters)
+    elif refinement == "published":
         graph = refine(clusters, None, passes, age_max, prune_degree)
     elif refinement == "printed":  # earlier samples are gone, and their clusters stand in for them
         graph = refine(clusters, join(earlier, singletons(features)), passes, age_max, prune_degree=0)

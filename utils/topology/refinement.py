@@ -1,4 +1,7 @@
-"""Spherical SOINN refinement (section 4.1.2), as the published results ran it and as Algorithm 1 prints it."""
+"""Spherical SOINN refinement (section 4.1.2), as the published results ran it and as Algorithm 1 prints it.
+
+The published pruning counts edges and not samples, so it can delete a whole mode. `guard` puts such a mode back.
+"""
 
 from collections.abc import Iterator
 from functools import lru_cache
@@ -10,8 +13,11 @@ from scipy.linalg import get_blas_funcs
 from hcsoinn.utils.topology.clustering import Clusters
 from hcsoinn.utils.topology.sphere import slerp_weights, unit
 
-REFINEMENTS = ("published", "printed", "none")
+REFINEMENTS = ("guarded", "published", "printed", "none")
 NEIGHBOUR_RATE = 0.01  # η2 / η1 in Eq. 6
+GUARDED_PARTS = 20  # a mode that holds one part in this many of its class keeps a node
+ROUNDING = 1e-6  # cosines that differ by less are equal
+BLOCK = 1024  # rows of cosines held at a time, as there may be a node for every sample
 
 Ages = list[dict[int, int]]  # ages[i][j] == ages[j][i] is the age of the edge between nodes i and j
 
@@ -22,11 +28,13 @@ class Graph(NamedTuple):
     nodes: np.ndarray  # [k, width] unit
     raw_nodes: np.ndarray  # [k, width]
     edges: np.ndarray  # [e, 2] the lower node first, sorted
+    sources: np.ndarray  # [k] the cluster that each node started from
 
 
 def unrefined(clusters: Clusters) -> Graph:
     """A node for each cluster, and no edge."""
-    return Graph(unit(clusters.directions), clusters.centres, np.empty((0, 2), dtype=np.int64))
+    no_edges = np.empty((0, 2), dtype=np.int64)
+    return Graph(unit(clusters.directions), clusters.centres, no_edges, np.arange(len(clusters.sizes)))
 
 
 def refine(clusters: Clusters, samples: Clusters | None, passes: int, age_max: int, prune_degree: int) -> Graph:
@@ -41,7 +49,7 @@ def refine(clusters: Clusters, samples: Clusters | None, passes: int, age_max: i
         return start
     printed = samples is not None
     signals = start if samples is None else unrefined(samples)
-    nodes, raw_nodes = start.nodes.copy(), start.raw_nodes.copy()
+    nodes, raw_nodes, sources = start.nodes.copy(), start.raw_nodes.copy(), start.sources
     ages: Ages = [{} for _ in nodes]
     if not printed:
         _link_to_nearest(ages, nodes, only_isolated=False)
@@ -66,12 +74,46 @@ def refine(clusters: Clusters, samples: Clusters | None, passes: int, age_max: i
 
         hubs = [node for node, links in enumerate(ages) if len(links) > prune_degree]
         if 2 <= len(hubs) < len(ages):
-            nodes, raw_nodes, ages = nodes[hubs], raw_nodes[hubs], _among(ages, hubs)
+            nodes, raw_nodes, sources, ages = nodes[hubs], raw_nodes[hubs], sources[hubs], _among(ages, hubs)
             _link_to_nearest(ages, nodes, only_isolated=True)
 
     linked = [node for node, links in enumerate(ages) if links] or list(range(len(ages)))
     edges = sorted((i, j) for i, links in enumerate(_among(ages, linked)) for j in links if i < j)
-    return Graph(unit(nodes[linked]), raw_nodes[linked], np.array(edges, dtype=np.int64).reshape(-1, 2))
+    return Graph(
+        unit(nodes[linked]), raw_nodes[linked], np.array(edges, dtype=np.int64).reshape(-1, 2), sources[linked]
+    )
+
+
+def guard(graph: Graph, clusters: Clusters) -> Graph:
+    """Put back each deleted cluster that would be the nearest node for a twentieth of the class's samples.
+
+    Only the samples of deleted clusters count, each at its cluster's centre. So near-copies that are split over several
+    clusters count together, and get one node. The cluster that would serve the most samples returns first, and is
+    linked to its nearest node. The nodes of `graph` stay as they are.
+    """
+    deleted = np.delete(np.arange(len(clusters.sizes)), graph.sources)
+    if not len(deleted):
+        return graph
+    directions, sizes = unit(clusters.directions[deleted]), clusters.sizes[deleted]
+    blocks = [directions[start : start + BLOCK] for start in range(0, len(deleted), BLOCK)]
+    to_nearest = np.concatenate([(block @ graph.nodes.T).max(axis=1) for block in blocks])
+    restored = []
+    while True:
+        served = np.concatenate([(block @ directions.T > to_nearest + ROUNDING) @ sizes for block in blocks])
+        best = np.lexsort((-sizes, -served))[0]  # a tie goes to the larger cluster
+        if served[best] * GUARDED_PARTS < clusters.sizes.sum():
+            return _with_clusters(graph, clusters, deleted[restored]) if restored else graph
+        restored.append(best)
+        to_nearest = np.maximum(to_nearest, directions @ directions[best])
+        to_nearest[best] = np.inf
+
+
+def _with_clusters(graph: Graph, clusters: Clusters, added: np.ndarray) -> Graph:
+    """The graph with a further node for each of these clusters, which is linked to its nearest earlier node."""
+    nodes = np.concatenate([graph.nodes, unit(clusters.directions[added])])
+    links = [((nodes[:node] @ nodes[node]).argmax(), node) for node in range(len(graph.nodes), len(nodes))]
+    edges = np.array(sorted([*map(tuple, graph.edges.tolist()), *links]), dtype=np.int64)
+    return Graph(nodes, np.concatenate([graph.raw_nodes, clusters.centres[added]]), edges, np.r_[graph.sources, added])
 
 
 def _schedule(n_signals: int, passes: int) -> Iterator[Iterator[tuple[int, float]]]:
@@ -109,9 +151,8 @@ def _grow_older(ages: Ages, node: int, age_max: int) -> list[int]:
 
 def _link_to_nearest(ages: Ages, nodes: np.ndarray, only_isolated: bool) -> None:
     """Link nodes, in order, to their nearest other node."""
-    block = 1024  # nodes at a time, as there may be one for every sample
-    for start in range(0, len(nodes), block):
-        cosines = nodes[start : start + block] @ nodes.T
+    for start in range(0, len(nodes), BLOCK):
+        cosines = nodes[start : start + BLOCK] @ nodes.T
         np.fill_diagonal(cosines[:, start:], -np.inf)
         for node, nearest in enumerate(cosines.argmax(axis=1).tolist(), start):
             if not (only_isolated and ages[node]):
