@@ -1,6 +1,6 @@
 """HC-SOINN, the classifier of section 4.1 and Algorithm 1. The mathematics is in `utils/topology`."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from numbers import Integral, Real
 from typing import Any, ClassVar, Self, TypeVar
 
@@ -14,9 +14,17 @@ from sklearn.utils.validation import check_is_fitted, validate_data
 from hcsoinn.utils.storage.state import State
 from hcsoinn.utils.topology.clustering import LINKAGES
 from hcsoinn.utils.topology.compact import pack_compact, rounded, unpack_compact
-from hcsoinn.utils.topology.inputs import as_features, as_queries, as_shifts, rows_by_label, take_rows, to_host
+from hcsoinn.utils.topology.inputs import (
+    as_features,
+    as_label_list,
+    as_queries,
+    as_shifts,
+    rows_by_label,
+    take_rows,
+    to_host,
+)
 from hcsoinn.utils.topology.manifold import Manifold, grow, pack, shift, unpack
-from hcsoinn.utils.topology.metric import WIDEST, added_scatter
+from hcsoinn.utils.topology.metric import WIDEST, added_scatter, scatter_without
 from hcsoinn.utils.topology.refinement import REFINEMENTS
 from hcsoinn.utils.topology.scoring import Prototypes, dual_views, stack_prototypes
 from hcsoinn.utils.topology.threads import one_blas_thread
@@ -139,6 +147,47 @@ class HCSOINN(ClassifierMixin, BaseEstimator):
     def partial_fit_after(self, twin: Self, X: ArrayLike, y: ArrayLike) -> Self:
         """`partial_fit`, taking the nodes of new classes from a twin that has just built them from the same samples."""
         return self._learn(X, y, afresh=not hasattr(self, "classes_"), twin=twin)
+
+    def forget(self, labels: Iterable[Any], X: ArrayLike | None = None, y: ArrayLike | None = None) -> Self:
+        """Remove these classes. Without any class left, the classifier is as if it had never been fitted.
+
+        A whitened classifier also pools every class's spread in its scatter. Give it all the samples X [n, width] and
+        y [n] that those classes learned, and it subtracts their share, so that it equals a classifier that never saw
+        them. Rows of other classes are ignored. Without X, the covariance stays as it is, their share included.
+        """
+        gone = {label: self.manifold(label) for label in as_label_list(labels)}
+        if (X is None) != (y is None):
+            raise ValueError("Give both X and y, or neither.")
+        if not gone:
+            return self
+        kept = {label: each for label, each in self.manifolds_.items() if label not in gone}
+        if not kept:
+            for name in ("classes_", "manifolds_", "scatter_", "n_features_in_", "feature_names_in_"):
+                vars(self).pop(name, None)
+            self._prototypes = {}
+            return self
+        if self.scatter_ is not None:
+            share = None if X is None else self._share_of_scatter(gone, X, y)
+            self.scatter_ = scatter_without(self.scatter_, share, gone.values(), kept.values())
+        self.classes_, self.manifolds_ = self.classes_[[label in kept for label in self.classes_.tolist()]], kept
+        return self._store({})
+
+    def relabel(self, new_labels: Mapping[Any, Any]) -> Self:
+        """Change labels, all at once, by a mapping from old to new. Labels that it omits stay as they are."""
+        self._check_fitted()
+        for label in new_labels:
+            self.manifold(label)  # refuses a class that was never learned
+        labels = [new_labels.get(label, label) for label in self.classes_.tolist()]
+        if len({isinstance(label, str) for label in labels}) > 1:
+            raise ValueError("Labels cannot mix strings and numbers.")
+        classes, rows = rows_by_label(labels, len(labels))
+        for label, own in zip(classes.tolist(), rows, strict=True):
+            if len(own) > 1:
+                raise ValueError(f"Two classes would have the label {label!r}. To merge, `forget` and learn them anew.")
+        manifolds = self._in_order()
+        self.manifolds_ = {label: manifolds[own[0]] for label, own in zip(classes.tolist(), rows, strict=True)}
+        self.classes_ = classes
+        return self._store({})
 
     def transport(
         self, before: ArrayLike, after: ArrayLike, labels: ArrayLike | None = None, ridge: float | None = None
@@ -279,6 +328,19 @@ class HCSOINN(ClassifierMixin, BaseEstimator):
             labels = np.sort(np.concatenate([self.classes_, unseen]), kind="stable")  # merges two sorted runs
         self.classes_, self.manifolds_, self.scatter_ = labels, known, scatter
         return self._store(grown)
+
+    def _share_of_scatter(self, manifolds: dict[Any, Manifold], X: Any, y: Any) -> np.ndarray:
+        """What these classes added to the scatter. Any samples but their own would leave it wrong, and are refused."""
+        features = as_features(X)
+        validate_data(self, X, reset=False, skip_check_array=True)
+        rows = dict(zip(*rows_by_label(y, len(features)), strict=True))
+        for label, manifold in manifolds.items():
+            own = features[rows.get(label, [])]
+            if len(own) != manifold.n_samples:
+                raise ValueError(f"The class {label!r} learned {manifold.n_samples} samples, but X holds {len(own)}.")
+            if np.abs(own.mean(axis=0, dtype=np.float64) - manifold.mean).max() > 1e-6 * np.abs(own).max():
+                raise ValueError(f"The class {label!r} learned other samples than these, or has moved since.")
+        return added_scatter(features, [rows[label] for label in manifolds], [None] * len(manifolds))
 
     def _grow(self, known: Manifold | None, features: np.ndarray) -> Manifold:
         return grow(

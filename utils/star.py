@@ -1,6 +1,6 @@
 """STAR, the aligner of section 4.2 and Algorithm 2: each node follows the drift of one stored sample."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
@@ -11,7 +11,7 @@ from sklearn.utils.validation import validate_data
 
 from hcsoinn.utils.hcsoinn import HCSOINN
 from hcsoinn.utils.storage.state import State, as_array, split
-from hcsoinn.utils.topology.inputs import as_features, rows_by_label
+from hcsoinn.utils.topology.inputs import as_features, as_label_list, rows_by_label
 from hcsoinn.utils.topology.sphere import unit
 from hcsoinn.utils.topology.threads import one_blas_thread
 
@@ -109,6 +109,19 @@ class STAR:
         else:
             self.head.move({label: track.drifts[track.anchor_of] for label, track in tracks.items()})
         self.tracks = tracks
+        return self
+
+    def forget(self, labels: Iterable[Any]) -> Self:
+        """Remove these classes from the head, as `HCSOINN.forget` does without samples, and drop their anchors."""
+        gone = set(as_label_list(labels))
+        self.head.forget(gone)
+        self.tracks = {label: track for label, track in self.tracks.items() if label not in gone}
+        return self
+
+    def relabel(self, new_labels: Mapping[Any, Any]) -> Self:
+        """Change labels in the head, as `HCSOINN.relabel` does, and in the anchors."""
+        self.head.relabel(new_labels)
+        self.tracks = {new_labels.get(label, label): track for label, track in self.tracks.items()}
         return self
 
     def state(self) -> State:

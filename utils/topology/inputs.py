@@ -39,6 +39,13 @@ def as_shifts(shifts: Any, shape: tuple[int, ...]) -> np.ndarray:
     return shifts
 
 
+def as_label_list(labels: Any) -> list[Any]:
+    """A collection of labels as a list. A lone string is refused, as it would be read letter by letter."""
+    if isinstance(labels, str) or not np.iterable(labels):
+        raise ValueError(f"Expected a list of labels, got {labels!r}.")
+    return list(to_host(labels))
+
+
 def rows_by_label(y: Any, n_rows: int) -> tuple[np.ndarray, list[np.ndarray]]:
     """The distinct labels, sorted, and the rows that carry each, in their given order."""
     y = column_or_1d(to_host(y), warn=True)

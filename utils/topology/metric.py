@@ -28,6 +28,21 @@ def added_scatter(features: np.ndarray, rows: list[np.ndarray], known: list[Mani
     return scatter
 
 
+def scatter_without(
+    scatter: np.ndarray, share: np.ndarray | None, gone: Collection[Manifold], kept: Collection[Manifold]
+) -> np.ndarray:
+    """The scatter of the kept classes, given the `share` of those that are gone. If that is unknown, Σ is kept."""
+    freedom = degrees_of_freedom(kept)
+    if not freedom:
+        return np.zeros_like(scatter)
+    if share is None:
+        return scatter * (freedom / (freedom + degrees_of_freedom(gone)))
+    rest = scatter - share
+    if rest.trace() <= 1e-12 * scatter.trace():  # only the rounding of the subtraction is left
+        return np.zeros_like(scatter)
+    return rest
+
+
 def gram(rows: np.ndarray) -> np.ndarray:
     """Exactly symmetric: NumPy computes one triangle."""
     return rows.T @ rows
