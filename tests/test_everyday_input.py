@@ -218,7 +218,7 @@ def test_a_rotated_photo_is_seen_upright_except_in_a_named_set(learn, photos, tm
         ("LA", (0, 128), "half.png", (127, 127, 127)),
         ("I;16", 0x4000, "deep.png", (64, 64, 64)),
         ("I;16B", 0x4000, "deep.tif", (64, 64, 64)),
-        ("F", 0.5, "float.tif", (127, 127, 127)),
+        ("F", 0.5, "float.tif", (128, 128, 128)),
     ],
 )
 def test_a_picture_is_read_as_a_viewer_shows_it(mode, value, name, colour, tmp_path):

@@ -9,21 +9,25 @@ from typing import Any, Self
 
 import numpy as np
 
-from hcsoinn.utils.storage.files import digest, file_digest
-
-FINGERPRINT_BYTES = 16
+from hcsoinn.utils.data.images import FINGERPRINT_BYTES, check_images, fingerprint, open_image
+from hcsoinn.utils.errors import UserError
+from hcsoinn.utils.storage.files import digest
 
 
 @dataclass(frozen=True)
 class Split:
     """Labelled samples. A sample's position here is its id."""
 
-    items: np.ndarray  # paths [n], 8-bit pixels [n, height, width, 3], or features [n, width]
+    items: np.ndarray  # paths or other images [n], 8-bit pixels [n, height, width, 3], or features [n, width]
     labels: np.ndarray  # [n], positions in the data set's class names
     open: Callable[[Any], Any]  # an item as an RGB image, or as a tensor if it is a feature
 
     def __len__(self) -> int:
         return len(self.labels)
+
+    def read(self, item: Any, min_side: int | None = None) -> Any:
+        """Open an item. The user's own JPEGs may come reduced to `min_side`; PILOT's sets keep their decoding."""
+        return open_image(item, min_side=min_side) if self.open is open_image else self.open(item)
 
     def take(self, ids: np.ndarray) -> Self:
         return replace(self, items=self.items[ids], labels=self.labels[ids])
@@ -33,8 +37,13 @@ class Split:
 
     def fingerprints(self) -> list[bytes]:
         """The start of the SHA-256 of each file, or of each array."""
-        of_item = file_digest if self.items.ndim == 1 else _array_digest
-        return [bytes.fromhex(of_item(item))[:FINGERPRINT_BYTES] for item in self.items]
+        if self.items.ndim > 1:
+            return [bytes.fromhex(_array_digest(item))[:FINGERPRINT_BYTES] for item in self.items]
+        try:
+            return [*map(fingerprint, self.items)]
+        except UserError:
+            check_images(self.items)  # it counts every such file, and not only the first
+            raise
 
     def digest(self, read_files: bool) -> str:
         """Files count by content, or else by name and size. Either way a copy of a folder is the same data."""

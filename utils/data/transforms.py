@@ -1,12 +1,21 @@
-"""The training and test views of an image. Both end in 8-bit pixels; scaling happens on the device."""
+"""The training and test views of an image. Both end in 8-bit pixels; scaling happens on the device.
 
+The test view needs only Pillow and NumPy, so torch is imported where a tensor is asked for.
+"""
+
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, Literal, Self
+from typing import TYPE_CHECKING, Any, Literal, Self
 
-import torch
+import numpy as np
 from PIL import Image
-from torch import Tensor
+
+if TYPE_CHECKING:
+    import torch
+    from torch import Tensor
+
+DECODE_MARGIN = 2  # a JPEG is decoded at least this many times as large as the test view, so that our filter shrinks it
 
 
 @dataclass(frozen=True)
@@ -35,34 +44,57 @@ class Preprocessing:
             crop_mode=config["crop_mode"],
         )
 
-    def resize(self, image: Image.Image) -> Image.Image:
-        """The test view before its crop."""
-        from timm.data.transforms import ResizeKeepRatio
-        from torchvision import transforms
+    @property
+    def side(self) -> int:
+        """What the test view resizes to, before its crop."""
+        return int(self.size / self.crop_fraction)
 
-        side = int(self.size / self.crop_fraction)
-        if self.crop_mode == "border":
-            return ResizeKeepRatio(side, longest=1.0, interpolation=self.interpolation)(image)
-        size = (side, side) if self.crop_mode == "squash" else side
-        return transforms.Resize(size, transforms.InterpolationMode(self.interpolation))(image)
+    def min_side(self, augment: bool = False) -> int:
+        """The shorter side at which a large JPEG may be decoded, for `open_image`."""
+        if augment:  # the smallest crop is still not enlarged
+            return max(self.min_side(), math.ceil(self.size / math.sqrt(self.min_area)))
+        return DECODE_MARGIN * self.side
+
+    def resize(self, image: Image.Image) -> Image.Image:
+        """The test view before its crop. Sides are rounded as by torchvision, and for `border` as by timm."""
+        if self.crop_mode == "squash":
+            width = height = self.side
+        elif self.crop_mode == "border":
+            width, height = (max(1, round(side / (max(image.size) / self.side))) for side in image.size)
+        else:
+            width, height = (int(self.side * side / min(image.size)) for side in image.size)
+        return image.resize((width, height), Image.Resampling[self.interpolation.upper()])
+
+    def pixels(self, image: Image.Image) -> np.ndarray:
+        """The test view of an RGB image: 8-bit pixels [3, size, size]."""
+        image = self.resize(image)
+        fill = tuple(round(255 * value) for value in self.mean) if self.crop_mode == "border" else 0
+        view = Image.new("RGB", (self.size, self.size), fill)
+        left, top = (
+            (self.size - side) // 2 if side < self.size else -round((side - self.size) / 2) for side in image.size
+        )
+        view.paste(image, (left, top))  # what overhangs is cropped
+        return np.array(view).transpose(2, 0, 1)
 
     def view(self, augment: bool) -> Callable[[Any], Tensor]:
-        from timm.data.transforms import CenterCropOrPad
+        """From an RGB image to a tensor of 8-bit pixels [3, size, size]. The function can be pickled."""
+        if not augment:
+            return self._test_view
+
         from torchvision import transforms
 
-        if augment:
-            steps = [
-                transforms.RandomResizedCrop(self.size, scale=(self.min_area, 1.0)),
-                transforms.RandomHorizontalFlip(0.5 if self.mirror else 0.0),
-            ]
-        elif self.crop_mode == "border":
-            red, green, blue = (round(255 * value) for value in self.mean)
-            steps = [self.resize, CenterCropOrPad(self.size, fill=(red, green, blue))]
-        else:
-            steps = [self.resize, transforms.CenterCrop(self.size)]
-        return transforms.Compose([*steps, transforms.PILToTensor()])
+        crop = transforms.RandomResizedCrop(self.size, scale=(self.min_area, 1.0))
+        flip = transforms.RandomHorizontalFlip(0.5 if self.mirror else 0.0)
+        return transforms.Compose([crop, flip, transforms.PILToTensor()])
+
+    def _test_view(self, image: Image.Image) -> Tensor:
+        import torch
+
+        return torch.from_numpy(self.pixels(image))
 
     def scaler(self, device: torch.device) -> Callable[[Tensor], Tensor]:
         """From 8-bit pixels [batch, 3, size, size] to what the network takes."""
+        import torch
+
         mean, std = (torch.tensor(values, device=device)[:, None, None] for values in (self.mean, self.std))
         return lambda pixels: (pixels / 255).sub_(mean).div_(std)

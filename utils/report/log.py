@@ -1,6 +1,7 @@
 """The log and the progress bars. The console shows INFO and above; run.log gets every line."""
 
 import logging
+import os
 import sys
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -8,7 +9,7 @@ from pathlib import Path
 
 from tqdm import tqdm
 
-from hcsoinn.utils import distributed
+from hcsoinn.utils.errors import escaped
 
 log = logging.getLogger("hcsoinn")
 log.setLevel(logging.DEBUG)
@@ -17,7 +18,8 @@ log.propagate = False
 
 class _Console(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
-        tqdm.write(record.getMessage(), file=sys.stdout)  # above the bars
+        lines = record.getMessage().split("\n")  # a file's name may hold a command for the terminal
+        tqdm.write("\n".join(map(escaped, lines)), file=sys.stdout)  # above the bars
         sys.stdout.flush()
 
 
@@ -43,7 +45,6 @@ def logging_to(path: Path) -> Iterator[None]:
 
 
 def progress[T](items: Iterable[T], name: str, total: int | None = None) -> Iterable[T]:
-    """A bar with the time left, if standard error is a terminal."""
-    return tqdm(
-        items, desc=name, total=total, leave=False, disable=None if distributed.is_main() else True, dynamic_ncols=True
-    )
+    """A bar with the time left, if standard error is a terminal. Under torchrun, only rank 0 draws it."""
+    is_main = "TORCHELASTIC_RUN_ID" not in os.environ or os.environ.get("RANK") == "0"
+    return tqdm(items, desc=name, total=total, leave=False, disable=None if is_main else True, dynamic_ncols=True)
