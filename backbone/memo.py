@@ -26,10 +26,11 @@ class Branch(nn.Module):
         super().__init__()
         self.block = deepcopy(vit.model.blocks[-1])
         self.norm = deepcopy(nn.Sequential(vit.model.norm, vit.model.fc_norm))
+        self.kernels = deepcopy(vit.kernels)
         if random_block:
             for layer in self.block.modules():
                 if isinstance(layer, nn.Linear | nn.LayerNorm):
                     layer.reset_parameters()
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.norm(run_block(self.block, x, NO_HOOK, keep=1)[:, 0].float())
+        return self.norm(run_block(self.block, x, NO_HOOK, keep=1, kernels=self.kernels)[:, 0].float())

@@ -1,7 +1,5 @@
 """SSF (Lian et al., NeurIPS 2022): a scale and a shift for each channel, after each of the ViT's layers."""
 
-from contextlib import ExitStack
-
 import torch
 from torch import Tensor, nn
 
@@ -34,11 +32,5 @@ class SSF(nn.Module):
         self.sites = nn.ModuleList(map(ScaleShift, widths.values()))
 
     def forward(self, vit: ViT, images: Tensor) -> Tensor:
-        with ExitStack() as attached:  # for this pass only: the same layers also give the frozen feature
-            for name, site in zip(self.layers, self.sites, strict=True):
-                attached.enter_context(_after(vit.model.get_submodule(name), site))
-            return vit(images)
-
-
-def _after(layer: nn.Module, site: nn.Module) -> torch.utils.hooks.RemovableHandle:
-    return layer.register_forward_hook(lambda _layer, _inputs, output: site(output))
+        after = {vit.model.get_submodule(name): site for name, site in zip(self.layers, self.sites, strict=True)}
+        return vit.followed_by(after)(images)

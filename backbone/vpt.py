@@ -18,6 +18,6 @@ class VPT(nn.Module):
         own = x.shape[1]
         for block, prompt in enumerate(self.prompts):
             last = block == len(self.prompts) - 1
-            x = torch.cat([x[:, :own], prompt.expand(len(x), -1, -1)], dim=1)
+            x = torch.cat([x[:, :own], prompt.expand(x.shape[0], -1, -1)], dim=1)
             x = vit.blocks(x, start=block, stop=None if last else block + 1, class_only=last)
         return vit.feature(x)

@@ -25,7 +25,8 @@ def _pass(network: Callable[[Tensor], Tensor], images: Tensor) -> None:
 def network(bench: Bench) -> Table:
     device = bench.machine.device
     stock: Any = load_checkpoint(bench.backbone, bench.weights).to(device)
-    ours = [ViT(deepcopy(stock), stock.num_features, low) for low in [False] + [True] * bench.machine.has_bfloat16()]
+    precisions = (False, True) if bench.machine.has_bfloat16() else (False,)
+    ours = [ViT(deepcopy(stock), stock.num_features, bfloat16) for bfloat16 in precisions]
     models: list[Any] = [stock, *(vit.model for vit in ours)]
     rows: list[list[str | Number]] = []
     for work, size in (("Embedding", 1), ("Embedding", BATCH_SIZE[device.type]), ("Training", BATCH_SIZE[device.type])):
