@@ -1,19 +1,24 @@
 """From sample ids to batches on the device."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
-from typing import Any
+from functools import partial
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils.data import DataLoader, Dataset
 
+from hcsoinn.utils.allocator import keeping_freed_memory
 from hcsoinn.utils.data.dataset import Split
 from hcsoinn.utils.data.transforms import Preprocessing
+from hcsoinn.utils.data.workers import shared_workers
 from hcsoinn.utils.distributed import BatchShard
-from hcsoinn.utils.errors import UserError
 from hcsoinn.utils.machine import Machine
+
+PRELOAD = (__name__, "torchvision.transforms")  # what a worker needs for `_read`
+Job = tuple[np.ndarray, np.ndarray | None]  # a batch's ids, and the seeds of its training views
+Arrays = tuple[np.ndarray, np.ndarray]  # its 8-bit pixels or stored features, and its labels
 
 
 @dataclass(frozen=True)
@@ -25,7 +30,7 @@ class Loader:
     def __call__(
         self, batches: Sequence[np.ndarray], augment: bool = False, start: int = 0
     ) -> Iterator[tuple[Tensor, Tensor]]:
-        """Images and labels for each batch of ids, from the one at `start` on.
+        """Images and int64 labels for each batch of ids, from the one at `start` on.
 
         Each training view has a seed of its own, so the number of workers and processes changes nothing.
         All seeds are drawn by this call, also those of the batches before `start`.
@@ -35,47 +40,44 @@ class Loader:
         jobs = [_training_job(ids) if augment else (ids, None) for ids in batches]
         return self._load(jobs[start:], augment)
 
-    def _load(self, jobs: list[tuple[np.ndarray, np.ndarray | None]], augment: bool) -> Iterator[tuple[Tensor, Tensor]]:
+    def _load(self, jobs: list[Job], augment: bool) -> Iterator[tuple[Tensor, Tensor]]:
         device = self.machine.device
-        view = self.preprocessing.view(augment) if self.preprocessing else torch.as_tensor
         scale = self.preprocessing.scaler(device) if self.preprocessing else torch.as_tensor
-        workers = min(self.machine.workers, len(jobs) // 2) if self.preprocessing else 0
-        for loaded in DataLoader(
-            _Batches(self.split, view, jobs),
-            batch_size=None,
-            num_workers=workers,
-            pin_memory=device.type == "cuda",
-            generator=torch.Generator(),
-        ):
-            if isinstance(loaded, UserError):
-                raise loaded
-            pixels, labels = (tensor.to(device, non_blocking=True) for tensor in loaded)
-            yield scale(pixels), labels
+        # A worker is sent only the samples of the batch that it reads.
+        reads = (partial(_read, self.split.take(ids), self.preprocessing, seeds) for ids, seeds in jobs)
+        with keeping_freed_memory() if augment and device.type == "cpu" else nullcontext():
+            for pixels, labels in self._results(reads, len(jobs)):
+                yield scale(_to_device(pixels, device)), _to_device(labels, device)
+
+    def _results(self, reads: Iterable[Callable[[], Arrays]], count: int) -> Iterator[Arrays]:
+        if self.machine.workers and self.preprocessing and count > 1:
+            return shared_workers(self.machine.workers, PRELOAD).results(reads)
+        return (read() for read in reads)
 
 
-def _training_job(ids: np.ndarray) -> tuple[np.ndarray, np.ndarray | None]:
+def _training_job(ids: np.ndarray) -> Job:
     rows = BatchShard.of(len(ids)).rows
     return ids[rows], torch.randint(2**32, (len(ids),)).numpy()[rows]
 
 
-@dataclass(frozen=True)
-class _Batches(Dataset):
-    split: Split
-    view: Callable[[Any], Tensor]
-    jobs: list[tuple[np.ndarray, np.ndarray | None]]  # ids, and the seeds of their training views
+def _read(samples: Split, preprocessing: Preprocessing | None, seeds: np.ndarray | None) -> Arrays:
+    """Training views if there are seeds, and otherwise test views."""
+    augment = seeds is not None
+    view = preprocessing.view(augment) if preprocessing else torch.as_tensor
+    min_side = preprocessing.min_side(augment) if preprocessing else None
+    views = []
+    with torch.random.fork_rng(devices=[], enabled=augment):
+        for position, item in enumerate(samples.items):
+            if seeds is not None:
+                torch.default_generator.manual_seed(int(seeds[position]))
+            views.append(view(samples.read(item, min_side)))
+    # One layout, whoever read the batch: the layout chooses a convolution's kernel, and so its rounding.
+    return torch.stack(views).contiguous().numpy(), samples.labels.astype(np.int64)
 
-    def __len__(self) -> int:
-        return len(self.jobs)
 
-    def __getitem__(self, index: int) -> tuple[Tensor, Tensor] | UserError:
-        ids, seeds = self.jobs[index]
-        views = []
-        with torch.random.fork_rng(devices=[]):
-            for position, item in enumerate(self.split.items[ids]):
-                if seeds is not None:
-                    torch.default_generator.manual_seed(int(seeds[position]))
-                try:
-                    views.append(self.view(self.split.open(item)))
-                except UserError as error:
-                    return error  # raised in a worker, it would arrive wrapped in a traceback
-        return torch.stack(views), torch.from_numpy(self.split.labels[ids]).long()
+def _to_device(array: np.ndarray, device: torch.device) -> Tensor:
+    tensor = torch.from_numpy(array)
+    if device.type != "cuda":
+        return tensor.to(device)
+    with torch.cuda.device(device):  # pinning would otherwise take memory on the current GPU too
+        return tensor.pin_memory().to(device, non_blocking=True)
