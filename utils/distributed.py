@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, redirect_stdout
 from contextvars import ContextVar
 from dataclasses import dataclass
+from datetime import timedelta
 from typing import Any, Self
 
 import torch
@@ -19,6 +20,9 @@ from torch import Tensor, nn
 from hcsoinn.utils.errors import UserError
 
 Gradients = dict[nn.Parameter, Tensor]
+# The others wait while one process downloads or checks a data set, and NCCL's own limit is ten minutes.
+# Nobody waits for a process that has died, as `torchrun` then ends the rest.
+TIMEOUT = timedelta(hours=12)
 
 
 @contextmanager
@@ -27,8 +31,9 @@ def process_group(device: torch.device) -> Iterator[None]:
         yield
         return
     if device.type == "cuda":
-        torch.cuda.set_device(device.index or 0)
-    dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
+        dist.init_process_group("nccl", timeout=TIMEOUT, device_id=torch.device("cuda", device.index or 0))
+    else:
+        dist.init_process_group("gloo", timeout=TIMEOUT)
     try:
         with redirect_stdout(sys.stdout if is_main() else io.StringIO()):
             yield

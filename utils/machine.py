@@ -17,6 +17,8 @@ from hcsoinn.utils import distributed
 from hcsoinn.utils.config.devices import device_name
 from hcsoinn.utils.errors import UserError
 
+MAX_WORKERS = 64  # each is a Python process that imports PyTorch
+
 
 def _own_device(names: list[str]) -> torch.device:
     """Under `torchrun` each process has a GPU of its own: the config's, if it names enough, or else the next one."""
@@ -34,13 +36,14 @@ class Machine:
     @classmethod
     def choose(cls, configured: list[str] | None, demanded: str | None = None, workers: int | None = None) -> Self:
         """The device that the command line demands, or else the config's if it is there, or else the best one."""
-        best = "cuda" if torch.cuda.is_available() else "cpu"
+        # `device_count` asks NVML, which also counts GPUs that CUDA cannot use, as under a driver that is too old.
+        gpus = torch.cuda.device_count() if torch.cuda.is_available() else 0
+        best = "cuda" if gpus else "cpu"
         names = [device_name(demanded)] if demanded else configured or [best]
-        device = _own_device(names)
-        gpus, notice = torch.cuda.device_count(), ""
+        device, notice = _own_device(names), ""
         if device.type == "cuda" and (device.index or 0) >= gpus:
             if demanded:
-                raise UserError(f"--device {demanded}: PyTorch sees {gpus} GPUs on this machine")
+                raise UserError(f"--device {demanded}: PyTorch can use {gpus} GPUs on this machine")
             if 0 < gpus < distributed.local_size():
                 raise UserError(
                     f"torchrun started {distributed.local_size()} processes, and this machine has {gpus} GPUs"
@@ -49,14 +52,17 @@ class Machine:
         elif len(names) > distributed.local_size():
             notice = f"Running on {device}. To use {len(names)} devices, start {len(names)} processes with torchrun"
         if workers is None:  # on a CPU, workers would only take cores from the network
-            workers = (
-                min(8, max(1, (os.cpu_count() or 1) // distributed.local_size() - 1)) if device.type == "cuda" else 0
-            )
+            cores = (os.process_cpu_count() or 1) // distributed.local_size()
+            workers = min(8, max(1, cores - 1)) if device.type == "cuda" else 0
+        elif workers > MAX_WORKERS:
+            raise UserError(f"--workers {workers}: at most {MAX_WORKERS}")
         return cls(device, workers, notice)
 
     @contextmanager
     def in_use(self) -> Iterator[Self]:
         """Around a command's work."""
+        if self.device.type == "cuda":  # or else pinned memory, streams and collectives would go to GPU 0
+            torch.cuda.set_device(self.device.index or 0)
         try:
             with distributed.process_group(self.device):
                 yield self
