@@ -9,10 +9,17 @@ from hcsoinn.utils.errors import UserError, suggest
 IN1K = "vit_base_patch16_224.augreg_in21k_ft_in1k"
 IN21K = "vit_base_patch16_224.augreg_in21k"
 TINY = "vit_tiny_patch16_224.augreg_in21k_ft_in1k"
+IMAGE_SIZES = range(32, 1025)
 PILOT_NAME = re.compile(
     r"(pretrained_vit_b16_224|vit_base_patch16_224)(?P<in21k>_in21k)?"
     r"(_(adapter|ssf|vpt|ease|coda_prompt|dualprompt|cllora|memo))?"
 )
+
+
+def nearest_size(name: str, size: int) -> int:
+    """The multiple of a backbone's patch that is nearest to `size`, as far as its name tells the patch."""
+    patch = int(found[1]) if (found := re.search(r"patch([1-9]\d?)(?!\d)", name)) else 1
+    return patch * round(size / patch)
 
 
 @cache

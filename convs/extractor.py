@@ -1,6 +1,7 @@
 """Frozen feature extractors: what every learner has as its backbone."""
 
 import hashlib
+from typing import Self
 
 import torch
 from torch import Tensor, nn
@@ -18,6 +19,10 @@ class Extractor(nn.Module):
     @property
     def precision(self) -> str:
         return "bfloat16" if self.low_precision else "float32"
+
+    def train(self, mode: bool = True) -> Self:
+        """Frozen weights stay in evaluation mode, with their batch statistics. A copy that is unfrozen does not."""
+        return super().train(mode and any(parameter.requires_grad for parameter in self.parameters()))
 
     def fingerprint(self) -> str:
         """Tells checkpoints apart, whatever file they came from, by the first row of each layer's weights."""

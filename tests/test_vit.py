@@ -1,17 +1,21 @@
 """The one ViT against stock timm, and its checkpoints."""
 
 import copy
+import socket
 
+import huggingface_hub
 import pytest
 import timm
 import torch
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 from torch.testing import assert_close
 
 from hcsoinn.backbone.checkpoints import load_checkpoint
-from hcsoinn.backbone.names import TINY
+from hcsoinn.backbone.names import TINY, nearest_size
 from hcsoinn.backbone.vit import Hook, ViT
-from tests.helpers import stock_timm, write_config
+from hcsoinn.convs.extractor import Extractor
+from hcsoinn.utils.errors import UserError
+from tests.helpers import SMALL, stock_timm, write_config
 
 WIDTH = 192
 
@@ -102,6 +106,75 @@ def test_weights_that_cannot_be_had_are_refused(tiny, refusal, tmp_path, monkeyp
     def offline(*args, **kwargs):
         raise ConnectionError("no network\nand more")
 
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path / "hub"))
     monkeypatch.setattr(timm, "create_model", offline)
     assert f"https://huggingface.co/timm/{TINY}" in run("backbone_weights=null")
     assert not (tmp_path / "logs").exists()
+
+
+def weights_of(name, folder, **changes):
+    """A file of a model's weights, with its classifier."""
+    save_file(timm.create_model(name, **changes).state_dict(), folder / "weights.safetensors")
+    return str(folder / "weights.safetensors")
+
+
+def test_the_weights_of_a_deeper_network_are_refused(tmp_path):
+    with pytest.raises(UserError, match=r"is not a resnet18.a1_in1k: that has no place for layer1\.2\."):
+        load_checkpoint("resnet18.a1_in1k", weights_of("resnet34", tmp_path))
+    with pytest.raises(UserError, match=r"no place for blocks\.6\."):
+        load_checkpoint(SMALL, weights_of(SMALL, tmp_path, depth=7))
+
+
+@pytest.mark.parametrize("name", [SMALL, "test_resnet.r160_in1k", "test_convnext.r160_in1k", "levit_128s.fb_dist_in1k"])
+def test_a_classifier_of_any_size_may_be_left_over(name, tmp_path):
+    weights = weights_of(name, tmp_path, num_classes=7)
+    state, saved = load_checkpoint(name, weights).state_dict(), load_file(weights)
+    assert state.keys() < saved.keys()
+    assert all(torch.equal(tensor, saved[key]) for key, tensor in state.items())
+
+
+def test_a_size_must_fit_the_patch_where_there_is_one(weights, tmp_path):
+    with pytest.raises(UserError, match=r"^image_size: 100 is not a multiple of .* patch, 16; use 96 or 112$"):
+        load_checkpoint(TINY, str(weights), 100)
+    assert load_checkpoint(TINY, str(weights), 100, crop=True)(torch.rand(1, 3, 100, 100)).shape == (1, WIDTH)
+    resnet = load_checkpoint("test_resnet.r160_in1k", weights_of("test_resnet", tmp_path), 101)
+    assert resnet(torch.rand(1, 3, 101, 101)).shape == (1, resnet.num_features)
+
+
+def test_the_patch_is_not_always_16(monkeypatch):
+    name, create = "vit_small_patch14_dinov2.lvd142m", timm.create_model
+    monkeypatch.setattr(timm, "create_model", lambda name, **_: create(name, num_classes=0, depth=1))
+    with pytest.raises(UserError, match=r"patch, 14; use 42$"):
+        load_checkpoint(name, image_size=32)
+    assert load_checkpoint(name, image_size=nearest_size(name, 96)).patch_embed.img_size == (98, 98)
+    assert nearest_size(TINY, 96) == nearest_size("resnet18.a1_in1k", 96) == 96
+
+
+def test_weights_in_the_cache_open_with_no_request(weights, tmp_path, monkeypatch):
+    repository, commit, requests = tmp_path / f"models--timm--{TINY}", "0" * 40, []
+    for folder in ("refs", f"snapshots/{commit}"):
+        (repository / folder).mkdir(parents=True)
+    (repository / "refs/main").write_text(commit)
+    (cached := repository / "snapshots" / commit / "model.safetensors").write_bytes(weights.read_bytes())
+
+    def refuse(*args, **kwargs):
+        requests.append(args)
+        raise RuntimeError("a request")
+
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path))
+    monkeypatch.setattr(socket, "getaddrinfo", refuse)
+    monkeypatch.setattr(socket.socket, "connect", refuse)
+    assert torch.equal(load_checkpoint(TINY).cls_token, load_file(weights)["cls_token"])
+    assert not requests
+    cached.write_bytes(b"cut short")
+    with pytest.raises(UserError, match=r"model\.safetensors does not load .*; delete it"):
+        load_checkpoint(TINY)
+
+
+def test_only_a_copy_that_is_unfrozen_enters_training_mode():
+    frozen = Extractor(timm.create_model("test_resnet", num_classes=0).requires_grad_(False).eval(), 96)
+    images, tuned = torch.rand(4, 3, 32, 32), copy.deepcopy(frozen).requires_grad_(True)
+    before = frozen(images)
+    torch.nn.ModuleList([frozen, tuned]).train()
+    assert torch.equal(frozen(images), before)
+    assert not torch.allclose(tuned(images), before)

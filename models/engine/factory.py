@@ -27,13 +27,14 @@ def digests(settings: Settings, data: Dataset) -> dict[str, str | None]:
     return {"dataset": content, "backbone_weights": weights and file_digest(existing_weights(weights))}
 
 
-def make_backbone(settings: Settings, machine: Machine) -> Extractor:
+def make_backbone(settings: Settings, machine: Machine, crop: bool = False) -> Extractor:
+    """`crop` is for opening a saved model, whose `image_size` may be one that a new model is refused."""
     if is_feature_file(settings.dataset):
         return Extractor(nn.Identity(), width=0)
     bfloat16 = settings.precision != "float32" and machine.has_bfloat16()
     if settings.precision == "bfloat16" and not bfloat16:
         raise UserError(f"precision: this {machine.device.type} has no bfloat16 in hardware; use float32")
-    model: Any = load_checkpoint(settings.backbone_type, settings.backbone_weights, settings.image_size)
+    model: Any = load_checkpoint(settings.backbone_type, settings.backbone_weights, settings.image_size, crop)
     if ViT.can_run(model):
         return ViT(model, model.num_features, bfloat16)
     if settings.needs_vit:
