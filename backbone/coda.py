@@ -19,12 +19,15 @@ class OrthogonalRows(nn.Module):
     @torch.no_grad()
     def grow(self, count: int) -> None:
         """Classical Gram–Schmidt on normal draws; only roughly orthogonal to old rows, which training has bent."""
-        rows = self().cpu() if self.parts else torch.empty(0, self.width)
-        for v in torch.randn(count, self.width):
-            # Past `width` rows nothing is left to be orthogonal to.
-            projection = (rows @ v / rows.square().sum(1)) @ rows if len(rows) < self.width else 0
-            rows = torch.cat([rows, F.normalize(v - projection, dim=0)[None]])
-        self.parts.append(nn.Parameter(rows[-count:].clone()))
+        old = F.normalize(self().cpu(), dim=1) if self.parts else torch.empty(0, self.width)
+        draws = torch.randn(count, self.width)
+        rows = draws - (draws @ old.T) @ old
+        for index, draw in enumerate(draws):
+            if len(old) + index < self.width:
+                rows[index] = F.normalize(rows[index] - (rows[:index] @ draw) @ rows[:index], dim=0)
+            else:  # nothing is left to be orthogonal to
+                rows[index] = F.normalize(draw, dim=0)
+        self.parts.append(nn.Parameter(rows))
 
     def penalty(self) -> Tensor:
         """mean((X Xᵀ − I)²)"""
@@ -43,6 +46,9 @@ class ComponentPool(nn.Module):
 
     def forward(self, query: Tensor) -> tuple[Tensor, Tensor]:
         """query [B, D] → the key prefix and the value prefix, [B, length / 2, D] each."""
-        weights = F.cosine_similarity(query[:, None] * self.attention(), self.keys(), dim=2)  # [B, M], no softmax
+        # cos(q ⊙ A_m, K_m) from two products, which spares a tensor [B, M, D]. There is no softmax.
+        attention, keys = self.attention(), F.normalize(self.keys(), dim=1)
+        lengths = (query.square() @ attention.square().T).clamp(min=1e-16).sqrt()
+        weights = query @ (attention * keys).T / lengths  # [B, M]
         prompt = (weights @ self.components()).unflatten(1, (2, -1, query.shape[1]))
         return prompt[:, 0], prompt[:, 1]

@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from hcsoinn.backbone.vit import Hook, Hooks
+from hcsoinn.utils.errors import UserError
 
 
 class LoRA(nn.Module):
@@ -17,6 +18,8 @@ class LoRA(nn.Module):
 
     def __init__(self, width: int, rank: int, targets: Sequence[int]) -> None:
         super().__init__()
+        if rank > width:
+            raise UserError(f"ffn_num: a LoRA's rank is at most the backbone's width, {width}")
         count = sum(targets)
         # The draws are uniform, so the first row lies near the all-ones vector: `orthogonal_` is another recipe.
         self.down = nn.Parameter(torch.linalg.qr(torch.rand(count, width, rank)).Q.mT.contiguous())  # B: [P, r, D]

@@ -4,9 +4,12 @@ import math
 from dataclasses import dataclass
 from typing import Annotated, ClassVar, Literal
 
-from pydantic import AfterValidator, NonNegativeFloat, PositiveFloat, PositiveInt, ValidationInfo, field_validator
+from pydantic import AfterValidator, NonNegativeFloat, PositiveFloat, ValidationInfo, field_validator
 
 from hcsoinn.models.engine.settings import Settings
+from hcsoinn.models.recipes.limits import (
+    BatchSize,
+)
 
 Optimizer = Literal["sgd", "adam", "adamw"]
 # For a method whose published code builds AdamW when its config says "adam".
@@ -27,7 +30,7 @@ class Plan:
 class TrainingSettings(Settings):
     """The keys of a method that trains. The key for its epochs is the method's own."""
 
-    batch_size: PositiveInt = 48
+    batch_size: BatchSize = 48
     init_lr: PositiveFloat = 0.01
     min_lr: NonNegativeFloat = 0.0
     weight_decay: NonNegativeFloat = 5e-4

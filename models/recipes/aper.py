@@ -2,13 +2,14 @@
 
 from typing import ClassVar
 
-from pydantic import NonNegativeInt
-
 from hcsoinn.models.plan import AdamAsAdamW, TrainingSettings
+from hcsoinn.models.recipes.limits import (
+    Epochs,
+)
 
 
 class AperSettings(TrainingSettings):
-    tuned_epoch: NonNegativeInt = 20
+    tuned_epoch: Epochs = 20
     optimizer: AdamAsAdamW = "sgd"
 
     inert: ClassVar = {"ffn_num", "vpt_type", "prompt_token_num"}  # except in the variant that declares them

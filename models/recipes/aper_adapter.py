@@ -1,9 +1,8 @@
 """The keys of APER with adapters."""
 
-from pydantic import PositiveInt
-
 from hcsoinn.models.recipes.aper import AperSettings
+from hcsoinn.models.recipes.limits import Rank
 
 
 class Settings(AperSettings):
-    ffn_num: PositiveInt = 64  # the adapters' bottleneck
+    ffn_num: Rank = 64  # the adapters' bottleneck

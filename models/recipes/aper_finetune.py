@@ -1,11 +1,12 @@
 """The keys of APER with fine-tuning."""
 
-from pydantic import NonNegativeFloat, NonNegativeInt, PositiveInt
+from pydantic import NonNegativeFloat
 
 from hcsoinn.models.recipes.aper import AperSettings
+from hcsoinn.models.recipes.limits import BatchSize, Epochs
 
 
 class Settings(AperSettings):
-    tuned_epoch: NonNegativeInt = 6
-    batch_size: PositiveInt = 128
+    tuned_epoch: Epochs = 6
+    batch_size: BatchSize = 128
     weight_decay: NonNegativeFloat = 0.05

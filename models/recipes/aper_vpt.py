@@ -2,14 +2,17 @@
 
 from typing import Literal
 
-from pydantic import PositiveInt, field_validator
+from pydantic import field_validator
 
 from hcsoinn.models.recipes.aper import AperSettings
+from hcsoinn.models.recipes.limits import (
+    PromptLength,
+)
 
 
 class Settings(AperSettings):
     vpt_type: Literal["deep", "shallow"] = "deep"
-    prompt_token_num: PositiveInt = 5
+    prompt_token_num: PromptLength = 5
 
     @field_validator("vpt_type", mode="before")
     @classmethod

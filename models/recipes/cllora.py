@@ -2,20 +2,26 @@
 
 from typing import Annotated, ClassVar, Self
 
-from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
+from pydantic import Field, NonNegativeFloat, PositiveFloat, model_validator
 
+from hcsoinn.models.recipes.limits import (
+    BatchSize,
+    Blocks,
+    Epochs,
+    Rank,
+)
 from hcsoinn.models.recipes.schedule import ScheduleSettings
 
 
 class Settings(ScheduleSettings):
-    init_epochs: NonNegativeInt = 30
+    init_epochs: Epochs = 30
     init_lr: PositiveFloat = 0.03
-    batch_size: PositiveInt = 64
+    batch_size: BatchSize = 64
     weight_decay: NonNegativeFloat = 1e-4
-    ffn_num: PositiveInt = 8  # the rank
-    msa: list[Annotated[int, Field(ge=0, le=1)]] = Field([1, 0, 1])  # whether q, k and v have a LoRA
-    general_pos: list[NonNegativeInt] = Field([0, 1, 2, 3, 4, 5])  # the blocks of the shared LoRA
-    specific_pos: list[NonNegativeInt] = Field([6, 7, 8, 9, 10, 11])
+    ffn_num: Rank = 8  # the rank
+    msa: list[Annotated[int, Field(ge=0, le=1)]] = Field([1, 0, 1], max_length=3)  # whether q, k and v have a LoRA
+    general_pos: Blocks = Field([0, 1, 2, 3, 4, 5])  # the blocks of the shared LoRA
+    specific_pos: Blocks = Field([6, 7, 8, 9, 10, 11])
     use_distillation: bool = True
     use_block_weight: bool = True
 

@@ -2,12 +2,13 @@
 
 from typing import ClassVar
 
-from pydantic import NonNegativeInt
-
+from hcsoinn.models.recipes.limits import (
+    Epochs,
+)
 from hcsoinn.models.recipes.rehearsal import MilestoneSettings
 
 
 class Settings(MilestoneSettings):
-    epochs: NonNegativeInt = 10
+    epochs: Epochs = 10
 
     inert: ClassVar = {"T"}

@@ -2,15 +2,22 @@
 
 from typing import ClassVar, Self
 
-from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
+from pydantic import Field, NonNegativeFloat, PositiveFloat, model_validator
 
 from hcsoinn.models.linear_head import KACSettings, LinearHeadSettings
 from hcsoinn.models.plan import Optimizer
+from hcsoinn.models.recipes.limits import (
+    BatchSize,
+    Blocks,
+    Epochs,
+    PoolSize,
+    PromptLength,
+)
 
 
 class Settings(LinearHeadSettings):
-    tuned_epoch: NonNegativeInt = 5
-    batch_size: PositiveInt = 24
+    tuned_epoch: Epochs = 5
+    batch_size: BatchSize = 24
     init_lr: PositiveFloat = 1e-3
     min_lr: NonNegativeFloat = 1e-5
     weight_decay: NonNegativeFloat = 0.0
@@ -18,12 +25,12 @@ class Settings(LinearHeadSettings):
     scheduler: str = "constant"
     kac_config: KACSettings = KACSettings(num_grids=12)
 
-    g_prompt_layer_idx: list[NonNegativeInt] = Field([0, 1])
-    g_prompt_length: PositiveInt = 5
-    e_prompt_layer_idx: list[NonNegativeInt] = Field([2, 3, 4])
-    length: PositiveInt = 5  # of an expert prompt
+    g_prompt_layer_idx: Blocks = Field([0, 1])
+    g_prompt_length: PromptLength = 5
+    e_prompt_layer_idx: Blocks = Field([2, 3, 4])
+    length: PromptLength = 5  # of an expert prompt
     pull_constraint_coeff: NonNegativeFloat = 0.1
-    size: PositiveInt | None = None  # the most expert prompts there may be; by default each task gets one
+    size: PoolSize | None = None  # the most expert prompts there may be; by default each task gets one
     batchwise_prompt: bool = False
 
     inert: ClassVar = {"initializer", "global_pool", "predefined_key", "reinit_optimizer"}
@@ -61,4 +68,4 @@ class Settings(LinearHeadSettings):
 
     def caveats(self) -> list[str]:
         vote = "batchwise_prompt: each batch voted on its prompt, and test batches sorted by class give away the task"
-        return super().caveats() + [vote] * self.batchwise_prompt
+        return [*super().caveats(), vote] if self.batchwise_prompt else super().caveats()

@@ -2,14 +2,17 @@
 
 from typing import ClassVar
 
-from pydantic import NonNegativeFloat, PositiveFloat, PositiveInt
+from pydantic import NonNegativeFloat, PositiveFloat
 
+from hcsoinn.models.recipes.limits import (
+    Rank,
+)
 from hcsoinn.models.recipes.schedule import ScheduleSettings
 
 
 class Settings(ScheduleSettings):
     init_lr: PositiveFloat = 0.025
-    ffn_num: PositiveInt = 64  # the adapters' bottleneck
+    ffn_num: Rank = 64  # the adapters' bottleneck
     alpha: NonNegativeFloat = 0.1  # the weight of all other tasks' subspaces together; a class's own has 1
     recalc_sim: bool = True  # later tasks' classes join a subspace's donors; if not, its own task's are all
     use_reweight: bool = True  # if not, one cosine over all subspaces

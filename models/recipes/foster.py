@@ -2,8 +2,11 @@
 
 from typing import Annotated, ClassVar, Literal
 
-from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat
+from pydantic import Field, NonNegativeFloat, PositiveFloat
 
+from hcsoinn.models.recipes.limits import (
+    Epochs,
+)
 from hcsoinn.models.recipes.rehearsal import RehearsalSettings
 
 Beta = Annotated[float, Field(ge=0, lt=1)]
@@ -11,9 +14,9 @@ Beta = Annotated[float, Field(ge=0, lt=1)]
 
 class Settings(RehearsalSettings):
     fixed_memory: bool = True
-    init_epochs: NonNegativeInt = 20
-    boosting_epochs: NonNegativeInt = 20
-    compression_epochs: NonNegativeInt = 20
+    init_epochs: Epochs = 20
+    boosting_epochs: Epochs = 20
+    compression_epochs: Epochs = 20
     lr: PositiveFloat = 1e-3
     T: PositiveFloat = 2.0
     beta1: Beta = 0.96  # of the class weights in boosting

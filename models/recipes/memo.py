@@ -18,4 +18,4 @@ class Settings(MilestoneSettings):
 
     def caveats(self) -> list[str]:
         note = "random_last_block: the ViT's last block was trained from random weights"
-        return super().caveats() + [note] * self.random_last_block
+        return [*super().caveats(), note] if self.random_last_block else super().caveats()

@@ -1,20 +1,28 @@
 """The keys that iCaRL, DER, FOSTER and MEMO share."""
 
 from dataclasses import replace
-from typing import Self
+from typing import Annotated, Self
 
-from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
+from pydantic import Field, NonNegativeFloat, PositiveFloat, model_validator
 
 from hcsoinn.models.engine.settings import Settings
 from hcsoinn.models.plan import Plan, TrainingSettings
+from hcsoinn.models.recipes.limits import (
+    MAX_IMAGES,
+    BatchSize,
+    Decay,
+    Epochs,
+    Milestones,
+    PositiveEpochs,
+)
 from hcsoinn.models.recipes.schedule import StepSettings
 from hcsoinn.utils.errors import UserError
 
 
 class MemorySettings(Settings):
     fixed_memory: bool = False  # true: memory_per_class for each class. false: all classes share memory_size
-    memory_size: NonNegativeInt = 2000
-    memory_per_class: PositiveInt | None = 20
+    memory_size: Annotated[int, Field(ge=0, le=MAX_IMAGES)] = 2000
+    memory_per_class: Annotated[int, Field(gt=0, le=MAX_IMAGES)] | None = 20
 
     @model_validator(mode="after")
     def _check_memory(self) -> Self:
@@ -36,7 +44,7 @@ class MemorySettings(Settings):
 
 
 class RehearsalSettings(MemorySettings, TrainingSettings):
-    batch_size: PositiveInt = 32
+    batch_size: BatchSize = 32
     init_lr: PositiveFloat = 1e-3
     init_weight_decay: NonNegativeFloat = 5e-4
 
@@ -47,17 +55,17 @@ class RehearsalSettings(MemorySettings, TrainingSettings):
 class MilestoneSettings(RehearsalSettings, StepSettings):
     """The schedule of iCaRL, DER and MEMO. The `init_` keys are the first task's."""
 
-    init_epoch: NonNegativeInt = 10
-    init_milestones: list[PositiveInt] = Field([60, 120, 170])
+    init_epoch: Epochs = 10
+    init_milestones: Milestones = Field([60, 120, 170])
 
-    epochs: NonNegativeInt = 20
+    epochs: Epochs = 20
     lrate: PositiveFloat = 1e-3
-    milestones: list[PositiveInt] = Field([80, 120, 150])
-    lrate_decay: PositiveFloat = 0.1
+    milestones: Milestones = Field([80, 120, 150])
+    lrate_decay: Decay = 0.1
     weight_decay: NonNegativeFloat = 2e-4
 
     scheduler: str = "steplr"
-    t_max: PositiveInt | None = None  # cosine, after the first task: the epochs to its lowest rate, if not `epochs`
+    t_max: PositiveEpochs | None = None  # cosine, after the first task: the epochs to its lowest rate, if not `epochs`
 
     def task_plan(self, task: int) -> Plan:
         if task == 0:

@@ -3,16 +3,21 @@
 from collections.abc import Mapping
 from typing import Any, ClassVar, Self
 
-from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
+from pydantic import NonNegativeFloat, model_validator
 
 from hcsoinn.models.plan import Plan, TrainingSettings
+from hcsoinn.models.recipes.limits import (
+    Decay,
+    Epochs,
+    Milestones,
+)
 
 
 class StepSettings(TrainingSettings):
     """Adds the scheduler `steplr`, which multiplies the rate by a decay after each milestone epoch."""
 
-    init_milestones: list[PositiveInt] | None = None
-    init_lr_decay: PositiveFloat = 0.1
+    init_milestones: Milestones | None = None
+    init_lr_decay: Decay = 0.1
 
     schedulers: ClassVar = (*TrainingSettings.schedulers, "steplr")
 
@@ -31,9 +36,9 @@ class StepSettings(TrainingSettings):
 class ScheduleSettings(StepSettings):
     """The schedule of EASE and CL-LoRA. `init_milestones` and `init_lr_decay` serve every task."""
 
-    init_epochs: NonNegativeInt = 20
+    init_epochs: Epochs = 20
     # For the tasks after the first, but only where init_cls differs from increment. 0 means the `init_` value.
-    later_epochs: NonNegativeInt = 0
+    later_epochs: Epochs = 0
     later_lr: NonNegativeFloat = 0.0
 
     @classmethod

@@ -2,27 +2,37 @@
 
 from typing import Annotated, ClassVar, Self
 
-from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
+from pydantic import Field, NonNegativeFloat, PositiveFloat, model_validator
 
 from hcsoinn.models.linear_head import LinearHeadSettings
 from hcsoinn.models.plan import AdamAsAdamW
+from hcsoinn.models.recipes.limits import (
+    MAX_IMAGES,
+    BatchSize,
+    Block,
+    Epochs,
+    PositiveEpochs,
+    Rank,
+)
 
 
 class Settings(LinearHeadSettings):
-    batch_size: PositiveInt = 32
-    func_epoch: NonNegativeInt = 5
+    batch_size: BatchSize = 32
+    func_epoch: Epochs = 5
     init_lr: PositiveFloat = 0.005
     optimizer: AdamAsAdamW = "sgd"
-    ffn_num: PositiveInt = 16  # an adapter's rank
+    ffn_num: Rank = 16  # an adapter's rank
 
-    rd_epoch: PositiveInt = 20
+    rd_epoch: PositiveEpochs = 20
     rd_lr: PositiveFloat = 0.01
-    rd_dim: PositiveInt = 128  # the width of a descriptor's code
-    buffer_size: Annotated[int, Field(ge=3)] = 500  # how many of its last training errors make its record
+    rd_dim: Rank = 128  # the width of a descriptor's code
+    buffer_size: Annotated[int, Field(ge=3, le=MAX_IMAGES)] = (
+        500  # its record is this many last training errors
+    )
 
-    adapt_start_layer: NonNegativeInt = 9  # the blocks that may grow, both ends included
-    adapt_end_layer: NonNegativeInt = 11
-    detect_batch_size: PositiveInt = 128
+    adapt_start_layer: Block = 9  # the blocks that may grow, both ends included
+    adapt_end_layer: Block = 11
+    detect_batch_size: BatchSize = 128
     exp_threshold: NonNegativeFloat = 2.0
 
     inert: ClassVar = {"ffn_adapter_type", "vpt_type", "prompt_token_num"}
