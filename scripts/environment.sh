@@ -9,13 +9,16 @@ version_of() {  # interpreter
 
 # The version in .python-version if it is installed, and otherwise a later one.
 find_python() {
-  local name path
-  for name in "python$(cat "$root/.python-version")" python3 python3.15; do
-    # Asked outside the checkout: inside it, pyenv runs no other version than the one in .python-version.
-    if path=$(cd / && "$name" -c 'import sys; print(sys.executable)' 2>/dev/null) && version_of "$path" >/dev/null; then
-      echo "$path"
-      return
-    fi
+  local name place path
+  for name in "python$(tr -d '[:space:]' <"$root/.python-version")" python3 python3.15; do
+    # Inside the checkout pyenv runs only the version in .python-version, and outside it only the user's own.
+    for place in "$root" /; do
+      path=$(cd "$place" && "$name" -c 'import sys; print(sys.executable)' 2>/dev/null) || continue
+      if version_of "$path" >/dev/null; then
+        echo "$path"
+        return
+      fi
+    done
   done
 }
 
