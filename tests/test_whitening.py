@@ -4,11 +4,12 @@ import numpy as np
 import pytest
 import torch
 from numpy.testing import assert_allclose, assert_array_equal
+from sklearn.metrics import roc_auc_score
 from sklearn.utils.estimator_checks import parametrize_with_checks
 
 from hcsoinn import HCSOINN
 from hcsoinn.utils.storage.state import count_bytes
-from hcsoinn.utils.topology import metric, whitened
+from hcsoinn.utils.topology import metric, scoring
 from tests.helpers import needs_cuda
 from tests.test_hcsoinn import CANNOT_MEET
 
@@ -22,30 +23,41 @@ def blobs(sizes, width=12, seed=0):
 
 
 def plain_views(head, X, y, queries):
-    """The formulas of docs/whitening.md, with an explicit covariance for each class."""
-    width, freedom = X.shape[1], len(X) - len(set(y))
+    """W1 to W5 of docs/whitening.md for every class, with an explicit covariance for each."""
+    width, n_classes, counts = X.shape[1], len(set(y)), np.bincount(y)
+    freedom = len(X) - n_classes
     pooled = sum(np.cov(X[y == c].T, bias=True) * (y == c).sum() for c in set(y)) / freedom
     values, vectors = np.linalg.eigh(pooled)
     matrix = vectors / np.sqrt(values + (0.1 + width / freedom) * values.mean())
+    raw_means = np.array([X[y == c].mean(0) for c in range(n_classes)])
 
     def w(x):
-        return (x - head.means_.mean(0)) @ matrix
+        return (x - raw_means.mean(0)) @ matrix
 
-    def cos(a, b):
-        return a @ b / np.linalg.norm(a) / np.linalg.norm(b)
-
-    radius = np.linalg.norm(w(head.means_), axis=1).mean()
-    views = np.zeros((3, len(queries), len(head.classes_)))
-    for c in head.classes_:
-        own, mean = head.manifold(c), w(X[y == c].mean(0))
+    means = w(raw_means)
+    learned = np.square(w(X) - means[y]).sum() / freedom
+    v = learned / (1 - learned / freedom)
+    e = np.square(np.eye(n_classes) - 1 / n_classes) @ (1 / counts)  # the variance of a centred mean
+    t = max(0, np.mean(np.square(means).sum(1) - v * e))
+    h = np.sqrt((t + v) / n_classes)
+    lengths = np.sqrt(np.square(means).sum(1) * t / (t + v * e) + h**2)
+    R, r = np.sqrt(t + v + h**2), lengths.mean()
+    views = np.zeros((3, len(queries), n_classes))
+    for c in range(n_classes):
+        own, h_c = head.manifold(c), h + v * (1 / counts[c] - np.mean(1 / counts)) / (n_classes * h)
+        k = 1 / (1 + 2 * min(1, v) * e[c] * R**2 / (t + h**2) ** 2)
+        u, r_c = k * np.r_[means[c], h_c] / lengths[c], (r + lengths[c]) / 2
+        f = k * np.linalg.norm(np.r_[means[c], h]) / lengths[c]
+        covariance = np.eye(width + 1)
         spread = np.cov(w(own.centres).T, fweights=own.sizes, bias=True) * own.n_samples
-        covariance = np.eye(width) + spread / (width + 3 * own.n_samples)
-        for i, q in enumerate(w(queries)):
-            direction = mean / np.linalg.norm(mean)
-            plain, gap = q - radius * direction, q - (radius * direction + mean) / 2
-            gain = (plain @ plain - gap @ np.linalg.solve(covariance, gap) - np.linalg.slogdet(covariance)[1]) / 2
-            nearest = max(cos(q, node) for node in w(own.raw_nodes))
-            views[:, i, c] = cos(q, mean), nearest, gain / max(1, np.linalg.norm(q) * radius)
+        covariance[:width, :width] += spread / (width + 3 * own.n_samples)
+        for i, point in enumerate(w(queries)):
+            q = np.r_[point, h] / np.linalg.norm(np.r_[point, h])
+            gap = R * q - r_c * u
+            spread_gain = (gap @ gap - gap @ np.linalg.solve(covariance, gap) - np.linalg.slogdet(covariance)[1]) / 2
+            gain = (r_c - r) * R * (q @ u) - (r_c**2 - r**2) / 2 + spread_gain
+            nearest = max(f * q @ np.r_[node, h_c] / np.linalg.norm(np.r_[node, h]) for node in w(own.raw_nodes))
+            views[:, i, c] = q @ u, nearest, gain / max(1, R * r)
     return views
 
 
@@ -56,8 +68,7 @@ def test_it_is_a_scikit_learn_classifier(estimator, check):
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=needs_cuda)])
 def test_scores_follow_the_formulas(device, monkeypatch):
-    monkeypatch.setattr(whitened, "GROUP", 3)
-    monkeypatch.setattr(whitened, "CHUNK", 500)
+    monkeypatch.setattr(scoring, "CHUNK", 1500)
     X, y = blobs([90, 7, 1, 30])  # more clusters than dimensions, fewer, and one
     head, queries = HCSOINN(whiten=True).fit(torch.tensor(X, device=device), y), X[::9] + 0.5
     to_mean, to_node, gain = plain_views(head, X, y, queries)
@@ -67,6 +78,52 @@ def test_scores_follow_the_formulas(device, monkeypatch):
         assert_allclose(scores.cpu(), 0.85 * (to_mean + gain) + 0.15 * to_node, atol=2e-5)
     assert_allclose(head.set_params(alpha=0.5).class_scores(queries), (to_mean + gain + to_node) / 2, atol=2e-5)
     assert_allclose(head.set_params(alpha=1).class_scores(queries), to_mean, atol=1e-9)
+
+
+@pytest.mark.parametrize("alpha", [0.5, 0.85, 0.95])
+def test_only_the_shortlist_is_scored_in_full_and_the_rest_stay_below_it(alpha):
+    X, y = blobs([25, 6, 1] * 8)
+    head, queries = HCSOINN(whiten=True, alpha=alpha).fit(X, y), X[::11] + 0.5
+    to_mean, to_node, gain = plain_views(head, X, y, queries)
+    weight = min(alpha, 0.85) / (1 - min(alpha, 0.85))
+    in_full = alpha * to_mean + (1 - alpha) * (to_node + weight * gain)
+    for scores, full, by_mean in zip(head.class_scores(queries), in_full, to_mean, strict=True):
+        listed, rest = np.split(np.argsort(-by_mean), [16])
+        assert_allclose(scores[listed], full[listed], atol=2e-5)
+        assert scores[rest].max() < scores[listed].min()
+        drop = by_mean[rest] - scores[rest]
+        assert np.ptp(drop) < 1e-9 < drop[0] + 2e-9
+    alone = np.concatenate([head.class_scores(query[None]) for query in queries])
+    assert_allclose(alone, head.class_scores(queries), atol=1e-12)
+
+
+@pytest.mark.parametrize("width", [8, 200])
+@pytest.mark.parametrize("size", [1, 3, 100])
+@pytest.mark.parametrize("kind", ["one class", "two classes", "equal means"])
+def test_a_class_scores_its_own_samples_above_strangers(kind, size, width):
+    rng = np.random.default_rng(0)
+    centre, other = 3 * rng.normal(size=(2, width))
+    noise = rng.normal(size=(size, width))
+    second = {"one class": [], "two classes": other + noise, "equal means": centre + 2 * noise.mean(0) - noise}[kind]
+    X = np.array([*(centre + noise), *second])
+    head = HCSOINN(whiten=True).fit(X, np.arange(len(X)) // size)
+    own = head.class_scores(centre + rng.normal(size=(50, width)))[:, 0]
+    for distance in (5, 1000):
+        strangers = head.class_scores(centre + distance * rng.normal(size=(50, width)))[:, 0]
+        assert roc_auc_score(np.arange(100) < 50, np.r_[own, strangers]) > 0.95
+
+
+@pytest.mark.parametrize("n_classes", [2, 6, 30])
+def test_a_class_of_one_sample_is_found_about_as_often_as_the_others(n_classes):
+    found = []
+    for seed in range(60 // n_classes):
+        rng = np.random.default_rng(seed)
+        means, is_small = 0.5 * rng.normal(size=(n_classes, 200)), np.arange(n_classes) % 2 == 0
+        y, y_test = np.arange(n_classes).repeat(np.where(is_small, 1, 30)), np.arange(n_classes).repeat(20)
+        head = HCSOINN(whiten=True).fit(means[y] + rng.normal(size=(len(y), 200)), y)
+        right = head.predict(means[y_test] + rng.normal(size=(len(y_test), 200))) == y_test
+        found.append([right[is_small[y_test]].mean(), right[~is_small[y_test]].mean()])
+    assert np.mean(found, axis=0).min() > 0.75
 
 
 @pytest.mark.parametrize("seed", range(8))

@@ -1,6 +1,6 @@
 """HC-SOINN, the classifier of section 4.1 and Algorithm 1. The mathematics is in `utils/topology`."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from numbers import Integral, Real
 from typing import Any, ClassVar, Self, TypeVar
 
@@ -26,10 +26,11 @@ from hcsoinn.utils.topology.inputs import (
 from hcsoinn.utils.topology.manifold import Manifold, grow, pack, shift, unpack
 from hcsoinn.utils.topology.metric import WIDEST, added_scatter, scatter_without
 from hcsoinn.utils.topology.refinement import REFINEMENTS
-from hcsoinn.utils.topology.scoring import Prototypes, dual_views, stack_prototypes
+from hcsoinn.utils.topology.scoring import CosineScorer, Scorer, checked_chunks
+from hcsoinn.utils.topology.shortlist import ALPHA, LazyScorer, StaticScorer
 from hcsoinn.utils.topology.threads import one_blas_thread
 from hcsoinn.utils.topology.transport import follow
-from hcsoinn.utils.topology.whitened import ALPHA, Whitened, whiten
+from hcsoinn.utils.topology.whitened import WhitenedSpace
 
 Matrix = TypeVar("Matrix", np.ndarray, torch.Tensor)  # scores are of the same kind as the features
 
@@ -110,7 +111,7 @@ class HCSOINN(ClassifierMixin, BaseEstimator):
     classes_: np.ndarray
     manifolds_: dict[Any, Manifold]
     scatter_: np.ndarray | None
-    _prototypes: dict[tuple[torch.device, torch.dtype], Prototypes | Whitened]  # made on first use after a change
+    _scorers: dict[tuple[torch.device, torch.dtype], Scorer]  # made on first use after a change
 
     def __init__(
         self,
@@ -164,7 +165,7 @@ class HCSOINN(ClassifierMixin, BaseEstimator):
         if not kept:
             for name in ("classes_", "manifolds_", "scatter_", "n_features_in_", "feature_names_in_"):
                 vars(self).pop(name, None)
-            self._prototypes = {}
+            self._scorers = {}
             return self
         if self.scatter_ is not None:
             share = None if X is None else self._share_of_scatter(gone, X, y)
@@ -228,7 +229,7 @@ class HCSOINN(ClassifierMixin, BaseEstimator):
 
     def predict(self, X: ArrayLike) -> np.ndarray:
         """The label with the highest score (Eq. 8), [n]. Always an array, since labels may be strings."""
-        best = torch.cat([scores.argmax(dim=1) for scores in self._scores(X)])
+        best = torch.cat(self._by_chunks(X, lambda scorer, chunk: scorer(chunk).argmax(dim=1)))
         return self.classes_[best.numpy(force=True)]
 
     def decision_function(self, X: Matrix) -> Matrix:
@@ -238,12 +239,20 @@ class HCSOINN(ClassifierMixin, BaseEstimator):
 
     def class_scores(self, X: Matrix) -> Matrix:
         """S(x, c) of Eq. 7, [n, classes]."""
-        return _like(X, torch.cat(list(self._scores(X))))
+        return _like(X, torch.cat(self._by_chunks(X, lambda scorer, chunk: scorer(chunk))))
 
     def views(self, X: Matrix) -> tuple[Matrix, Matrix]:
         """The two views of Eq. 7, each [n, classes]: the global one, of the class mean, and the local one."""
-        to_mean, to_node = zip(*self._views(X), strict=True)
+        to_mean, to_node = zip(*self._by_chunks(X, lambda scorer, chunk: scorer.views(chunk)), strict=True)
         return _like(X, torch.cat(to_mean)), _like(X, torch.cat(to_node))
+
+    def scorer(self) -> Scorer:
+        """A module that gives `class_scores` [n, classes] for float32 features [n, width], and can be exported.
+
+        It is on the CPU, holds every class as it is now, and checks nothing of its input.
+        """
+        with torch.autocast("cpu", enabled=False):
+            return self._make_scorer(StaticScorer, torch.float32).eval()
 
     def manifold(self, label: Any) -> Manifold:
         """The mean, nodes, edges and clusters of one class."""
@@ -356,7 +365,7 @@ class HCSOINN(ClassifierMixin, BaseEstimator):
 
     def _store(self, manifolds: dict[Any, Manifold]) -> Self:
         self.manifolds_.update({label: rounded(new) if self.whiten else new for label, new in manifolds.items()})
-        self._prototypes = {}
+        self._scorers = {}
         return self
 
     def _check_fitted(self) -> None:
@@ -368,25 +377,30 @@ class HCSOINN(ClassifierMixin, BaseEstimator):
         self._check_fitted()
         return [self.manifolds_[label] for label in self.classes_.tolist()]
 
-    def _views(self, X: Any) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
+    def _by_chunks[T](self, X: Any, score: Callable[[Scorer, torch.Tensor], T]) -> list[T]:
+        """Check the queries, and call `score` on one chunk of them after another."""
         self._check_fitted()
         queries = as_queries(X)
         if hasattr(self, "feature_names_in_") or not torch.is_tensor(X) or queries.shape[1] != self.n_features_in_:
-            validate_data(self, X, reset=False, skip_check_array=True)  # slow, beside a lone query
-        place = queries.device, torch.promote_types(queries.dtype, torch.float32)
-        if place not in self._prototypes:
-            self._prototypes[place] = self._stack(*place)
-        stacked = self._prototypes[place]
-        return stacked.views(queries, self._alpha()) if isinstance(stacked, Whitened) else dual_views(queries, stacked)
+            validate_data(self, X, reset=False, skip_check_array=True)  # This is slow, beside a lone query.
+        dtype = torch.promote_types(queries.dtype, torch.float32)
+        with torch.autocast(queries.device.type, enabled=False), torch.autocast("cpu", enabled=False):
+            scorer = self._cached_scorer(queries.device, dtype)
+            return [score(scorer, chunk) for chunk in checked_chunks(queries, dtype, scorer.footprint)]
 
-    def _stack(self, device: torch.device, dtype: torch.dtype) -> Prototypes | Whitened:
-        if self.scatter_ is not None:
-            return whiten(self._in_order(), self.scatter_, device, dtype)
-        return stack_prototypes(self.means_, [manifold.nodes for manifold in self._in_order()], device, dtype)
+    def _cached_scorer(self, device: torch.device, dtype: torch.dtype) -> Scorer:
+        """Every change replaces the cache, so a scorer that was made before the change can never enter the new one."""
+        scorers, alpha = self._scorers, self._alpha()
+        scorer = scorers.get((device, dtype))
+        if scorer is None or scorer.alpha != alpha:
+            scorer = scorers[device, dtype] = self._make_scorer(LazyScorer, dtype).to(device)
+        return scorer
 
-    def _scores(self, X: Any) -> Iterator[torch.Tensor]:
-        alpha = self._alpha()
-        return (torch.lerp(to_node, to_mean, alpha) for to_mean, to_node in self._views(X))
+    def _make_scorer(self, whitened: type[LazyScorer | StaticScorer], dtype: torch.dtype) -> Scorer:
+        manifolds = self._in_order()
+        if self.scatter_ is None:
+            return CosineScorer(manifolds, self._alpha(), dtype)
+        return whitened(WhitenedSpace(manifolds, self.scatter_, dtype), self._alpha())
 
     def _alpha(self) -> float:
         """It may be set after fitting. To check every setting again would add a tenth to a lone query."""
@@ -397,8 +411,8 @@ class HCSOINN(ClassifierMixin, BaseEstimator):
         return hasattr(self, "classes_")
 
     def __getstate__(self) -> dict[str, Any]:
-        """A copy or a pickle leaves the stacked prototypes behind, as they may be on a device."""
-        return {**super().__getstate__(), "_prototypes": {}}
+        """A copy or a pickle leaves the scorers behind, as they may be on a device."""
+        return {**super().__getstate__(), "_scorers": {}}
 
 
 def _like(X: Any, scores: torch.Tensor) -> Any:

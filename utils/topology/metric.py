@@ -48,20 +48,35 @@ def gram(rows: np.ndarray) -> np.ndarray:
     return rows.T @ rows
 
 
+def means_and_counts(manifolds: Collection[Manifold]) -> tuple[np.ndarray, np.ndarray]:
+    """Each class's mean [classes, width] and number of samples [classes]."""
+    return np.stack([each.mean for each in manifolds]), np.array([each.n_samples for each in manifolds])
+
+
 def degrees_of_freedom(manifolds: Collection[Manifold]) -> int:
-    """Of the scatter: the samples, less one for each class."""
+    """The degrees of freedom of the scatter: the samples, less one for each class."""
     return sum(each.n_samples - 1 for each in manifolds)
 
 
-def whitening(scatter: np.ndarray, manifolds: Collection[Manifold]) -> torch.Tensor:
-    """The matrix [width, width] that makes the shrunk covariance of these classes the identity.
+def whitening(scatter: np.ndarray, means: np.ndarray, counts: np.ndarray) -> torch.Tensor:
+    """The matrix [width, width] of W1 in docs/whitening.md, for classes with these means and numbers of samples.
 
     The fewer samples a dimension, the more the covariance shrinks toward a sphere. A scatter of zero is a sphere.
     """
-    freedom, identity = max(1, degrees_of_freedom(manifolds)), torch.eye(len(scatter), dtype=torch.float64)
+    freedom, identity = max(1, int((counts - 1).sum())), torch.eye(len(scatter), dtype=torch.float64)
     covariance = scatter / freedom
     shrinkage = LEAST_SHRINKAGE + len(scatter) / freedom  # γ
-    rounding = NOISE**2 * np.mean([each.mean @ each.mean for each in manifolds]) / len(scatter)
+    rounding = NOISE**2 * (np.einsum("ij,ij->", means, means) / means.size or 1)
     sphere = float(max(shrinkage * covariance.diagonal().mean(), rounding))
     factor = torch.linalg.cholesky(torch.from_numpy(covariance) + sphere * identity)
     return torch.linalg.solve_triangular(factor, identity, upper=False).T
+
+
+def sample_variance(scatter: np.ndarray, matrix: torch.Tensor, counts: np.ndarray) -> float:
+    """v of W2: the expected squared distance of a new sample from its class's true mean, after whitening.
+
+    The metric was fitted to the learned samples, so they lie nearer. Generalised cross-validation corrects for that.
+    """
+    freedom = max(1, int((counts - 1).sum()))
+    learned = float(((torch.from_numpy(scatter) @ matrix) * matrix).sum()) / freedom
+    return learned / (1 - learned / freedom)

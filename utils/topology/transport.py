@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from hcsoinn.utils.topology.manifold import Manifold
-from hcsoinn.utils.topology.metric import NOISE, degrees_of_freedom, gram, whitening
+from hcsoinn.utils.topology.metric import NOISE, degrees_of_freedom, gram, means_and_counts, whitening
 from hcsoinn.utils.topology.sphere import unit
 
 RIDGES = 10.0 ** np.arange(-10, 3.5, 0.5)  # ρ, in units of the mean variance
@@ -60,7 +60,10 @@ def follow(
     ridge: float | None,
 ) -> tuple[dict[Any, Manifold], np.ndarray | None]:
     """The classes and their scatter, after a drift that samples [n, width] show. `rows` gives each label's samples."""
-    matrix = np.eye(before.shape[1]) if scatter is None else whitening(scatter, manifolds.values()).numpy()
+    if scatter is None:
+        matrix = np.eye(before.shape[1])
+    else:
+        matrix = whitening(scatter, *means_and_counts(manifolds.values())).numpy()
     ridge, residual_cov = cross_validate(before, moves, matrix, list(rows.values())) if ridge is None else (ridge, 0)
     drift = Regression(before, moves, matrix).drift(ridge)
     shifts = own_shifts(moves - drift.at(before), rows, [label for label in rows if label in manifolds])

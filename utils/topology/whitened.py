@@ -1,10 +1,9 @@
-"""The two views of HC-SOINN-W, in the space where the pooled within-class covariance is the identity.
+"""The classes of HC-SOINN-W, in the space where the pooled within-class covariance is the identity.
 
-There a class's clusters show along which directions it spreads more than classes do on the whole. With D their
-deviations from the mean, each weighted by the root of its size, the class's covariance is taken as I + DᵀD / κ.
+The equations W1 to W6 are those of docs/whitening.md. All of this is computed on the CPU, once after each change.
 """
 
-from collections.abc import Iterator
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -12,106 +11,85 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from hcsoinn.utils.topology.inputs import SHORTEST, check_lengths
 from hcsoinn.utils.topology.manifold import Manifold
-from hcsoinn.utils.topology.metric import whitening
-from hcsoinn.utils.topology.scoring import CHUNK
-
-ALPHA = 0.85  # the default
-GROUP = 64  # classes whitened at a time
+from hcsoinn.utils.topology.metric import NOISE, means_and_counts, sample_variance, whitening
 
 
-class Whitened(NamedTuple):
-    """Everything that a query is compared with."""
+class LocalModel(NamedTuple):
+    """What the local view needs of one class. A query's direction q is compared with it by q @ rows.T + offsets."""
 
-    centre: Tensor  # [width] the mean of the class means
-    matrix: Tensor  # [width, width] w(x) = (x − centre) @ matrix
-    radius: float  # r, the mean length of w(μ)
-    radii: Tensor  # [classes] halfway from r to the class's own: the noise in a small class's mean lengthens it
-    means: Tensor  # [classes, width] unit
-    nodes: Tensor  # [all nodes, width] unit
-    n_nodes: Tensor  # [classes]
-    axes: Tensor  # [all axes, width] a class's inverse covariance is I − axesᵀ axes
-    n_axes: Tensor  # [classes]
-    offsets: Tensor  # [all axes] where the class's mean lies along each, once at the class's radius
-    volumes: Tensor  # [classes] the log-determinant of the class's covariance
-
-    def views(self, queries: Tensor, alpha: float) -> Iterator[tuple[Tensor, Tensor]]:
-        """The global and the local view, each [chunk, classes], for one chunk of queries after another.
-
-        The global view is the cosine to the mean. The local one is the cosine to the nearest node, plus the gain in
-        log-likelihood from the class's own covariance, weighted to count as much in the score as the mean does.
-        Above the default α that weight fades, and at 1 the means are alone.
-        """
-        weight = min(alpha, ALPHA) / (1 - min(alpha, ALPHA))
-        longer, costs = self.radii - self.radius, (self.radii**2 - self.radius**2 + self.volumes) / 2
-        size = max(1, CHUNK // max(self.axes.shape))
-        for start in range(0, len(queries), size):
-            chunk = queries[start : start + size].to(self.matrix.dtype)
-            check_lengths(torch.linalg.vector_norm(chunk, dim=1).numpy(force=True), start)
-            with torch.autocast(chunk.device.type, enabled=False):
-                points = ((chunk - self.centre) @ self.matrix).T  # [width, chunk]
-                length = torch.linalg.vector_norm(points, dim=0)
-                directions = points / length.clamp(min=SHORTEST)
-                to_mean = self.means @ directions
-                to_node = torch.segment_reduce(self.nodes @ directions, "max", lengths=self.n_nodes)
-                along = torch.addmm(self.offsets[:, None], self.axes, points, beta=-1).square_()
-            gain = torch.segment_reduce(along, "sum", lengths=self.n_axes) / 2
-            gain += longer[:, None] * length * to_mean - costs[:, None]
-            yield to_mean.T, (to_node + weight * gain / (length * self.radius).clamp(min=1)).T
+    rows: Tensor  # [nodes + axes, width + 1] the nodes, then R times the axes A, where Σ_c⁻¹ = I − AᵀA
+    offsets: Tensor  # [nodes + axes] zero for a node; for an axis, minus where the class's mean lies along it
+    n_nodes: int
+    log_det: float  # of Σ_c
 
 
-def whiten(manifolds: list[Manifold], scatter: np.ndarray, device: torch.device, dtype: torch.dtype) -> Whitened:
-    """Factor the scatter, and put the whitened classes on a device."""
+class WhitenedSpace:
+    """The metric and the whitened class means. A class's nodes and spread are whitened when they are asked for."""
 
-    def place(*arrays: np.ndarray) -> Tensor:
-        return torch.from_numpy(np.concatenate(arrays)).to(device, dtype)
+    def __init__(self, manifolds: Sequence[Manifold], scatter: np.ndarray, dtype: torch.dtype) -> None:
+        self.manifolds = manifolds
+        raw_means, counts = means_and_counts(manifolds)
+        matrix, centre = whitening(scatter, raw_means, counts), torch.from_numpy(raw_means.mean(axis=0))
+        self.centre, self.matrix = centre.to(dtype), matrix.to(dtype)
+        means = torch.from_numpy(raw_means).sub_(centre).to(dtype) @ self.matrix  # W1, [classes, width]
+        squared_lengths = torch.linalg.vector_norm(means, dim=1).double().square()
 
-    raw_means = np.stack([each.mean for each in manifolds])
-    centre = place(raw_means.mean(axis=0))
-    matrix = whitening(scatter, manifolds).to(device, dtype)
-    nodes, spreads = [], []
-    with torch.autocast(device.type, enabled=False):
-        means = place(raw_means - raw_means.mean(axis=0)) @ matrix
-        lengths, means = torch.linalg.vector_norm(means, dim=1), F.normalize(means, dim=1)
-        radius, radii = lengths.mean().item(), (lengths + lengths.mean()) / 2
-        for start in range(0, len(manifolds), GROUP):
-            group = manifolds[start : start + GROUP]
-            nodes.append(F.normalize((place(*(each.raw_nodes for each in group)) - centre) @ matrix, dim=1))
-            deviations = (place(*map(_deviations, group)) @ matrix).split([len(each.sizes) for each in group])
-            spreads += [_spread(own, each.n_samples) for own, each in zip(deviations, group, strict=True)]
-        axes, volumes = zip(*spreads, strict=True)
-        offsets = torch.cat([own @ mean for own, mean in zip(axes, radii[:, None] * means, strict=True)])
-    n_nodes = torch.tensor([len(each.raw_nodes) for each in manifolds], device=device)
-    n_axes = torch.tensor([len(own) for own in axes], device=device)
-    return Whitened(
-        centre,
-        matrix,
-        radius,
-        radii,
-        means,
-        torch.cat(nodes),
-        n_nodes,
-        torch.cat(axes),
-        n_axes,
-        offsets,
-        torch.stack(volumes),
-    )
+        # W2. A centred mean holds the noise of its own samples, and through the centre some of every class's.
+        n_classes, inverse_counts = len(manifolds), torch.from_numpy(1 / counts)
+        noise_shares = (1 - 2 / n_classes) * inverse_counts + inverse_counts.mean() / n_classes  # e_c
+        within = sample_variance(scatter, matrix, counts)  # v
+        noise = within * noise_shares
+        between = max(0.0, float((squared_lengths - noise).mean()))  # t
+
+        # W3. The added coordinate keeps a direction for a mean that lies at the centre, as a lone class's does.
+        total, from_origin = between + within, float((centre @ matrix).square().sum())
+        if total <= NOISE**2 * from_origin:  # All samples are one point, so only its own length gives a scale.
+            total = from_origin
+        self.height = (total / n_classes) ** 0.5  # h
+        heights = self.height + within * (inverse_counts - inverse_counts.mean()) / (n_classes * self.height)  # h_c
+        self.heights = heights.to(dtype)
+
+        # W4. A mean is divided by the length that it would have without noise, as far as its direction can be trusted.
+        signal_shares = torch.where(noise > 0, between / (between + noise), 1)
+        true_lengths = (signal_shares * squared_lengths + self.height**2).sqrt()  # ℓ_c
+        signal = between + self.height**2
+        reliability = 1 / (1 + 2 * min(1, within) * noise_shares * (signal + within) / signal**2)  # k_c
+        scales = reliability / true_lengths
+        self.means = torch.cat([means, self.heights[:, None]], dim=1).mul_(scales.to(dtype)[:, None])  # u_c
+        self.node_scales = (scales * (squared_lengths + self.height**2).sqrt()).to(dtype)  # f_c
+
+        # W5. These lengths place the query and the means for the gain.
+        self.query_length, self.radius = (signal + within) ** 0.5, float(true_lengths.mean())  # R and r
+        self.radii = ((self.radius + true_lengths) / 2).to(dtype)  # r_c
+
+    def local_model(self, index: int) -> LocalModel:
+        """Whiten the nodes and the spread of one class."""
+        manifold = self.manifolds[index]
+        n_nodes = len(manifold.raw_nodes)
+        raw = torch.cat([torch.from_numpy(manifold.raw_nodes) - self.centre, _deviations(manifold, self.centre.dtype)])
+        nodes, deviations = (raw @ self.matrix).tensor_split([n_nodes])
+        lengths = (nodes.square().sum(dim=1, keepdim=True) + self.height**2).sqrt()
+        nodes = F.pad(nodes, (0, 1), value=float(self.heights[index])) * (self.node_scales[index] / lengths)
+        axes, log_det = _spread(deviations, manifold.n_samples)
+        axes = F.pad(axes, (0, 1))
+        offsets = F.pad(-self.radii[index] * (axes @ self.means[index]), (n_nodes, 0))
+        return LocalModel(torch.cat([nodes, self.query_length * axes]), offsets, n_nodes, log_det)
 
 
-def _deviations(manifold: Manifold) -> np.ndarray:
-    """D before whitening. It is taken about the clusters' own mean, so that a single cluster has none."""
-    sizes = manifold.sizes.astype(np.float32)
-    return (manifold.centres - (sizes / sizes.sum()) @ manifold.centres) * np.sqrt(sizes)[:, None]
+def _deviations(manifold: Manifold, dtype: torch.dtype) -> Tensor:
+    """D of W5, before whitening. It is taken about the clusters' own mean, so that a single cluster has none."""
+    centres, sizes = torch.from_numpy(manifold.centres).to(dtype), torch.from_numpy(manifold.sizes).to(dtype)
+    return (centres - (sizes / sizes.sum()) @ centres) * sizes.sqrt()[:, None]
 
 
-def _spread(deviations: Tensor, n_samples: int) -> tuple[Tensor, Tensor]:
-    """The axes and the log-determinant of I + DᵀD / κ, by Woodbury's identity."""
+def _spread(deviations: Tensor, n_samples: int) -> tuple[Tensor, float]:
+    """The axes and the log-determinant of Σ_c = I + DᵀD / (d + 3n), which is in W5, by Woodbury's identity."""
     width = deviations.shape[1]
     if len(deviations) > width:
-        deviations = torch.linalg.qr(deviations, mode="r").R  # fewer rows, and the same DᵀD
-    scaled = deviations / (width + 3 * n_samples) ** 0.5  # κ: a small class has noisy clusters, and counts for less
+        deviations = torch.linalg.qr(deviations, mode="r").R  # This has fewer rows, and the same DᵀD.
+    scaled = deviations / (width + 3 * n_samples) ** 0.5  # A small class has noisy clusters, which count for less.
     inner = scaled @ scaled.T
     inner.diagonal().add_(1)
     factor = torch.linalg.cholesky(inner)
-    return torch.linalg.solve_triangular(factor, scaled, upper=False), 2 * factor.diagonal().log().sum()
+    return torch.linalg.solve_triangular(factor, scaled, upper=False), 2 * float(factor.diagonal().log().sum())
