@@ -1,193 +1,233 @@
-"""An experiment: the loop over seeds and tasks."""
+"""An experiment: the loop over its seeds, and what each seed's run is made of."""
 
-from collections import defaultdict
 from contextlib import ExitStack
-from dataclasses import asdict
-from functools import cached_property, partial
+from functools import cache, cached_property, partial
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 from easydict import EasyDict
 
 from hcsoinn.convs.extractor import Extractor
 from hcsoinn.models.engine import factory
-from hcsoinn.models.engine.callbacks import Callback
-from hcsoinn.models.engine.embedding import Embedder
-from hcsoinn.models.engine.pipeline import Pipeline
+from hcsoinn.models.engine.callbacks import Callback, Logger
+from hcsoinn.models.engine.checkpoints import Checkpoints
+from hcsoinn.models.engine.recorder import Recorder, plan_record
+from hcsoinn.models.engine.registry import code_digests, make_settings
+from hcsoinn.models.engine.rescore import rebuild_stateless_heads
 from hcsoinn.models.engine.settings import Settings
 from hcsoinn.models.saved.model import Model
-from hcsoinn.utils import distributed
+from hcsoinn.models.saved.saver import Saver
+from hcsoinn.models.training import Diverged
 from hcsoinn.utils.data.catalogue import load_dataset
-from hcsoinn.utils.data.names import PILOT_SETS
+from hcsoinn.utils.data.dataset import Dataset
+from hcsoinn.utils.data.names import PILOT_SETS, is_feature_file
 from hcsoinn.utils.data.sample_index import stored_bytes
-from hcsoinn.utils.data.tasks import arrange, class_order, split_classes
-from hcsoinn.utils.errors import UserError
+from hcsoinn.utils.data.tasks import TaskData, arrange, class_incremental, class_order, split_classes
+from hcsoinn.utils.distributed import on_rank0
+from hcsoinn.utils.errors import UserError, first_few
 from hcsoinn.utils.machine import Machine
 from hcsoinn.utils.report import pilot_lines
-from hcsoinn.utils.report.log import log, logging_to, progress
+from hcsoinn.utils.report.log import log
 from hcsoinn.utils.report.metrics import History
-from hcsoinn.utils.report.plots import plot_curves
-from hcsoinn.utils.report.tables import closing_table, format_number
-from hcsoinn.utils.storage import model_folder, run_folder
+from hcsoinn.utils.report.tables import closing_table
+from hcsoinn.utils.storage import model_folder
 from hcsoinn.utils.storage.files import claimed
+from hcsoinn.utils.storage.identity import Description
+from hcsoinn.utils.storage.outputs import Request
+from hcsoinn.utils.storage.run_folder import RunFolder
 
-SCORING_CHUNK = 8192  # test images, so that the scores of many classes need little memory
+LOGS = Path("logs")
 
 
 class Experiment:
-    """A config with its data. Whatever can be refused is refused before anything is written."""
+    """A config with its data. Whatever can be refused is refused before anything is written.
+
+    An `analysis` looks into each run and may change its heads. Such a run keeps only its results.
+    """
 
     def __init__(
-        self, settings: Settings, machine: Machine, data_root: Path, watch: type[Callback] | None = None
+        self, settings: Settings, machine: Machine, data_root: Path, analysis: type[Callback] | None = None
     ) -> None:
-        self.settings, self.machine, self.watch = settings, machine, watch
-        self.config = settings.model_dump(mode="json")
+        self.settings, self.machine, self.analysis = settings, machine, analysis
         self.data = load_dataset(settings.dataset, data_root)
         n_classes = len(self.data.class_names[: settings.max_classes])
         settings.check_classes(n_classes)
         self.tasks = split_classes(n_classes, settings.init_cls, settings.increment)
-        self.digests = factory.digests(settings, self.data)
+        self.digests = factory.digests(settings, self.data) | code_digests(settings.model_dump())
+        self.request = Request(self.describe(settings), cache(lambda version: self.describe(self._under(version))))
 
     @cached_property
     def backbone(self) -> Extractor:
-        return factory.make_backbone(self.settings, self.machine)
+        backbone = factory.make_backbone(self.settings, self.machine)
+        if is_feature_file(self.settings.dataset):
+            backbone.width = self.data.train.items.shape[1]
+        return backbone
 
-    def run(self, output: Path | None = None, resume: bool = True) -> list[EasyDict]:
-        """The results of each seed. A finished one is not run again, and a stopped one goes on if `resume`."""
-        output = distributed.on_rank0(partial(self._checked_output, output, resume))
+    def describe(self, settings: Settings) -> Description:
+        return Description(settings.model_dump(mode="json"), self.digests)
+
+    def run(
+        self, output: Path | None = None, resume: bool = True, force: bool = False, root: Path = LOGS
+    ) -> list[EasyDict]:
+        """The results of each seed, in `output` or else in a folder under `root`.
+
+        A finished seed is not run again unless `force` is set, and a stopped one goes on if `resume` is.
+        """
+        output = output or on_rank0(partial(self._default_output, root, resume, force))
+        on_rank0(partial(self.request.check, output, self.settings.seed, force))
         runs = []
         for seed in self.settings.seed:
-            folder = output / f"seed_{seed}"
-            if distributed.on_rank0((folder / run_folder.FILE).exists):
-                log.info(f"Seed {seed} has already finished.")
+            folder = RunFolder(output / f"seed_{seed}")
+            settings = self.settings if force else self._under(on_rank0(partial(_defaults_version, folder)))
+            if kept := self.request.today.differences(self.describe(settings)):
+                log.info(f"{output} keeps the defaults that it was made with, for {first_few(kept)}.")
+            if not force and on_rank0(folder.is_finished):
+                log.info(f"Seed {seed} has already finished; --force runs it again.")
             else:
-                self._run_seed(seed, folder, resume)
-            runs.append(distributed.on_rank0(partial(run_folder.read_results, folder / run_folder.FILE)))
-            log.info(f"\n{closing_table(runs[-1])}\nResults, log, plot and model: {folder}")
+                Run(self, settings.model_copy(update={"seed": [seed]}), folder).execute(resume, force)
+            runs.append(folder.read())
+            log.info(f"\n{closing_table(runs[-1])}\nResults, log, plot and model: {folder.path}")
         return runs
 
-    def _checked_output(self, output: Path | None, resume: bool) -> Path:
-        if output is None:
-            output = run_folder.default_output(self.config, self.digests)
-            if resume and not output.exists():
-                run_folder.check_none_stopped(output, self.config, self.digests)
-        run_folder.check_output(output, self.config, self.digests)
-        return output
+    def _default_output(self, root: Path, resume: bool, force: bool) -> Path:
+        for output in self.request.outputs_of(root):
+            # A run of earlier defaults is not the one that --force would make again, so it is left as it is.
+            if not force or _defaults_version(RunFolder.all_in(output)[0]) == self.settings.defaults_version:
+                return output
+        if resume and (notice := self.request.stopped_neighbour(root)):
+            log.info(notice)
+        return self.request.default_output(root)
 
-    def _run_seed(self, seed: int, folder: Path, resume: bool) -> None:
-        settings = self.settings.model_copy(update={"seed": [seed]})
-        model = Model(folder / run_folder.MODEL, settings, self.backbone, self.machine, len(self.tasks))
-        with ExitStack() as held:
-            if saved := distributed.on_rank0(partial(self._take_over, folder, resume, held)):
-                model.restore(saved)
-            outcome = self._learn_all(model)
-            outcome["seconds"] = {phase: round(value, 3) for phase, value in model.pipeline.clock.seconds.items()}
-            pilot_lines.log_end(outcome["heads"], settings.print_forget)
-            model.log_stored_images()
-            distributed.on_rank0(partial(plot_curves, outcome, folder / "curves.png"))
-            distributed.on_rank0(partial(run_folder.write_results, folder, outcome))
+    def _under(self, version: int | None) -> Settings:
+        """The settings that the config's keys give under an earlier version of the defaults."""
+        given = self.settings.model_fields_set
+        if version is None or version >= self.settings.defaults_version or "defaults_version" in given:
+            return self.settings
+        return make_settings(self.settings.model_dump(mode="json", include=given) | {"defaults_version": version})[0]
 
-    def _take_over(self, folder: Path, resume: bool, held: ExitStack) -> model_folder.Saved | None:
-        """Hold a run's folder and its log, and give the model of a run that stopped there."""
-        model, saved = folder / run_folder.MODEL, None
-        held.enter_context(claimed(folder))
-        held.enter_context(claimed(model))
-        if not model_folder.holds_model(model):
-            model_folder.check_vacant(model)
-        elif resume:
-            run_folder.check_output(folder.parent, self.config, self.digests)  # again, now that nobody else writes
-            saved = model_folder.read(model)
-        else:
-            raise UserError(f"{folder} holds a stopped run; add --resume to go on with it, or delete the folder")
-        held.enter_context(logging_to(folder / "run.log"))
-        return saved
 
-    def _learn_all(self, model: Model) -> dict[str, Any]:
-        """The tasks that the model has not learned yet. It is saved after each, with the results so far."""
-        settings, pipeline, learner = self.settings, model.pipeline, model.pipeline.learner
-        config = self.config | {"seed": [pipeline.seed]}
-        order = class_order(len(self.data.class_names), pipeline.seed, settings.shuffle)[: settings.max_classes]
-        data = arrange(self.data, order, settings.train_per_class, settings.test_per_class)
-        train, test = model.embedder(data.train), model.embedder(data.test)
+def _defaults_version(folder: RunFolder) -> int | None:
+    """That of a seed's own run, or else that of the seeds beside it."""
+    found = (each.description() for each in (folder, *RunFolder.all_in(folder.path.parent)))
+    return next((description.defaults_version for description in found if description), None)
 
-        for key, value in config.items():
+
+class Run:
+    """One seed of an experiment."""
+
+    def __init__(self, experiment: Experiment, settings: Settings, folder: RunFolder) -> None:
+        self.experiment, self.settings, self.folder = experiment, settings, folder
+        self.order = class_order(len(experiment.data.class_names), settings.seed[0], settings.shuffle)
+        self.order = self.order[: settings.max_classes]
+        self.data: Dataset = arrange(experiment.data, self.order, settings.train_per_class, settings.test_per_class)
+        self.tasks: list[TaskData] = class_incremental(self.data, experiment.tasks)
+        self.model = Model(folder.model, settings, experiment.backbone, experiment.machine, len(self.tasks))
+        self.pipeline, self.source = self.model.pipeline, self.model.pipeline.source
+        self.source.train, self.source.test = map(self.model.embedder, (self.data.train, self.data.test))
+        self.precisions = [experiment.backbone.precision]
+
+    def execute(self, resume: bool, force: bool) -> None:
+        folder, experiment = self.folder, self.experiment
+        with folder.held(), ExitStack() as stack:
+            # Again, now that nobody else writes.
+            on_rank0(partial(experiment.request.check, folder.path.parent, self.settings.seed, force))
+            if force:
+                folder.clear()
+            if on_rank0(folder.is_finished):
+                return
+            if not resume and on_rank0(folder.description):
+                raise UserError(f"{folder.path} holds a stopped run; add --resume to go on, or --force to start anew")
+            on_rank0(lambda: stack.enter_context(claimed(folder.model)))
+            saved = on_rank0(self._saved_model)
+            with folder.logging():
+                self._log_start()
+                if saved:
+                    self._restore(saved)
+                folder.finish(self._learn())
+
+    def _saved_model(self) -> model_folder.Saved | None:
+        if model_folder.holds_model(self.folder.model):
+            return model_folder.read(self.folder.model)
+        model_folder.check_vacant(self.folder.model)
+        return None
+
+    def _log_start(self) -> None:
+        settings = self.settings
+        for key, value in settings.model_dump(mode="json").items():
             log.debug(f"{key}: {value}")
-        log.debug(order.tolist())
+        log.debug(self.order.tolist())
         log.info(
-            f"{settings.model_name} on {settings.dataset}: {len(order)} classes in {len(self.tasks)} tasks, "
-            f"backbone {settings.backbone_type}, seed {pipeline.seed}, "
-            f"{self.backbone.precision} on {self.machine.device}"
+            f"{settings.model_name} on {settings.dataset}: {len(self.order)} classes in {len(self.tasks)} tasks, "
+            f"backbone {settings.backbone_type}, seed {settings.seed[0]}, "
+            f"{self.precisions[0]} on {self.experiment.machine.device}"
         )
-        watcher = self.watch(pipeline) if self.watch else None
-        histories: dict[str, History] = defaultdict(History)
-        precisions = [self.backbone.precision]
-        if model.manifest and (so_far := model.manifest.run):
-            log.info(f"Resuming after task {len(learner.tasks)} of {len(self.tasks)}")
-            histories |= {name: History(**history) for name, history in so_far["histories"].items()}
-            pipeline.clock.seconds |= so_far["seconds"]
-            precisions = list(dict.fromkeys(so_far["precisions"] + precisions))  # the hardware may have changed
-        for classes in progress(self.tasks[len(learner.tasks) :], "tasks"):
-            with pipeline.clock("total"):
-                pipeline.learn(classes, train)
-                ids = data.test.ids_of(range(classes.stop))
-                ranked, labels = rank(pipeline, test, ids), data.test.labels[ids]
-                grouped = {name: histories[name].add(ranked[name], labels, learner.tasks) for name in ranked}
-            pilot_lines.log_task(histories, grouped)
-            if watcher:
-                watcher.after_task(train.loader, test)
-            else:
-                with pipeline.clock("total"), pipeline.clock("save"):
-                    learned = data.train.take(data.train.ids_of(classes))
-                    model.index.add(learned.fingerprints(), learned.labels)
-                    model.classes = data.class_names[: classes.stop]
-                    curves = {name: asdict(history) for name, history in histories.items()}
-                    so_far = {"digests": self.digests, "histories": curves, "seconds": pipeline.clock.seconds}
-                    distributed.on_rank0(partial(model.save, data.train, so_far | {"precisions": precisions}))
-            latest = ", ".join(f"{name} {format_number(history.top1[-1])}" for name, history in histories.items())
-            log.info(f"Accuracy on {classes.stop} classes: {latest}")
 
-        limits, facts = self._limits(), head_facts(pipeline, train)
+    def _restore(self, saved: model_folder.Saved) -> None:
+        pipeline, so_far = self.pipeline, saved.manifest.run or {}
+        self.model.restore(saved)
+        rebuild_stateless_heads(pipeline, self.settings, self.folder)
+        log.info(f"Resuming after task {len(self.source.tasks)} of {len(self.tasks)}")
+        pipeline.histories |= {name: History(**history) for name, history in so_far["histories"].items()}
+        pipeline.clock.seconds |= so_far["seconds"]
+        self.precisions = list(dict.fromkeys(so_far["precisions"] + self.precisions))  # the hardware may have changed
+
+    def _learn(self) -> dict[str, Any]:
+        """Go through the tasks that are left, and give the results."""
+        experiment, folder, pipeline = self.experiment, self.folder, self.pipeline
+        callbacks: list[Callback] = [Logger(pipeline)]
+        if experiment.analysis:
+            callbacks.append(experiment.analysis(pipeline))
+        else:
+            folder.start(experiment.describe(self.settings))
+            self.source.checkpoints = partial(Checkpoints, folder.checkpoints)
+            if recorded := self._recorded():
+                callbacks.append(Recorder(pipeline, folder.record, self.tasks, every_image=recorded == "all"))
+            facts = {"digests": experiment.digests, "precisions": self.precisions}
+            callbacks.append(Saver(self.model, folder, self.data, facts))  # last, as a run resumes from its save
+        try:
+            pipeline.run(self.tasks, callbacks)
+        except Diverged:
+            folder.drop_checkpoints()  # they would only lead there again
+            raise
+        image_bytes = stored_bytes(self.data.train, list(pipeline.stored_images()), self.model.preprocessing)
+        if self.source.recorder:
+            self.source.recorder.finish(image_bytes)
+        results = self._results(pipeline.summary(image_bytes))
+        pilot_lines.log_end(results["heads"], self.settings.print_forget)
+        self.model.log_stored_images()
+        return results | ({"findings": callbacks[-1].findings} if experiment.analysis else {})
+
+    def _recorded(self) -> bool | str:
+        """What the record will hold. Past the first task, it is too late to begin one."""
+        choice = self.settings.record
+        if choice and self.source.tasks:
+            return on_rank0(self.folder.recorded)
+        if choice and plan_record(choice, self.pipeline, self.tasks, self.folder.path):
+            return "all" if choice == "all" else True
+        self.folder.drop_record()
+        return False
+
+    def _results(self, heads: dict[str, Any]) -> dict[str, Any]:
+        limits = self._limits()
+        notes = [f"Scaled down: {', '.join(limits)}"] if limits else []
         return {
-            "config": config,
-            "digests": self.digests,
-            "environment": self.machine.describe() | {"precision": ", then ".join(precisions)},
+            **self.experiment.describe(self.settings)._asdict(),
+            "environment": self.experiment.machine.describe() | {"precision": ", then ".join(self.precisions)},
             "data": {
-                "class_names": data.class_names,
-                "task_sizes": [len(classes) for classes in self.tasks],
-                "train_images": len(data.train),
-                "test_images": len(data.test),
+                "class_names": self.data.class_names,
+                "task_sizes": [len(task.classes) for task in self.tasks],
+                "train_images": len(self.data.train),
+                "test_images": len(self.data.test),
             },
             "scaled_down": bool(limits),
-            "notes": [f"Scaled down: {', '.join(limits)}"] * bool(limits) + learner.caveats(),
-            "heads": {name: histories[name].summary() | facts[name] for name in pipeline.heads},
-            **({"findings": watcher.findings} if watcher else {}),
+            "notes": notes + self.source.learner.caveats(),
+            "heads": heads,
+            "seconds": self.pipeline.seconds(),
         }
 
     def _limits(self) -> list[str]:
         """What makes this run smaller than a real one, a stand-in for a named data set included."""
-        named, found = PILOT_SETS.get(self.settings.dataset), len(self.data.class_names)
-        stand_in = [f"{found} classes in place of {named.classes}"] if named and found != named.classes else []
-        return self.settings.scaled_down + stand_in
-
-
-def head_facts(pipeline: Pipeline, images: Embedder) -> dict[str, dict[str, Any]]:
-    """What each head tells of itself, and the bytes of the training images that it needs."""
-    sizes = stored_bytes(images.loader.split, list(pipeline.stored_images()), images.loader.preprocessing)
-    return {
-        name: head.facts() | {"stored_image_bytes": sum(sizes[id_] for id_ in head.needed_images())}
-        for name, head in pipeline.heads.items()
-    }
-
-
-def rank(pipeline: Pipeline, images: Embedder, ids: np.ndarray) -> dict[str, np.ndarray]:
-    """Each head's five best labels [ids, ≤ 5] for the given images, best first."""
-    k = min(5, pipeline.learner.tasks[-1].stop)
-    ranked = {name: np.empty((len(ids), k), dtype=int) for name in pipeline.heads}
-    if len(ids):
-        with pipeline.clock("embed test images"):
-            features = images(ids, pipeline.learner.segments)
-        for start in range(0, len(ids), SCORING_CHUNK):
-            for name, scores in pipeline.scores(features[start : start + SCORING_CHUNK]).items():
-                ranked[name][start : start + SCORING_CHUNK] = scores.topk(k).indices.cpu().numpy()
-    return ranked
+        named, found = PILOT_SETS.get(self.settings.dataset), len(self.experiment.data.class_names)
+        if named and found != named.classes:
+            return [*self.settings.scaled_down, f"{found} classes in place of {named.classes}"]
+        return self.settings.scaled_down

@@ -3,27 +3,21 @@
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Callable, Sequence
-from typing import Any, Protocol
 
 from torch import Tensor, nn
 
 from hcsoinn.backbone.vit import ViT
 from hcsoinn.models.engine.settings import Settings
+from hcsoinn.models.heads.subspaces import Subspaces
 from hcsoinn.models.task import Batch, Task
 from hcsoinn.utils.data.transforms import Preprocessing
-
-
-class Classifier(Protocol):
-    """What a head keeps for one space of features. Columns follow the labels, ascending."""
-
-    def partial_fit(self, features: Tensor, labels: Tensor, /) -> Any: ...
-    def class_scores(self, features: Tensor, /) -> Any: ...
 
 
 class Learner(nn.Module, ABC):
     """For each task the trainer calls `grow`, `fit` and `remember`, in that order, and then `scores`.
 
-    A feature is [segments, width]. Most methods have one segment; EASE and CL-LoRA have one for each task.
+    A feature is [segments, width]: a row for each network, or branch of one, that the image goes through. Most
+    methods have one segment, APER has two, and EASE and CL-LoRA gain one with each task.
     All that is learned is in `state_dict()`, and `backbone` is never changed.
     """
 
@@ -68,9 +62,14 @@ class Learner(nn.Module, ABC):
         """The segments that describe the classes of a task. The newest task's space ends at the newest segment."""
         return range(1)
 
-    def head_scores(self, classifier: Classifier, features: Tensor, space: range) -> Tensor:
-        """How a head's classifier for one space meets features [n, all segments, width]."""
-        return classifier.class_scores(features[:, space.start : space.stop].flatten(1))
+    def subspaces(self) -> Subspaces | None:
+        """For a method that scores a class in all segments, with a weight for each, as EASE does."""
+        return None
+
+    @property
+    def drifts(self) -> bool:
+        """Whether a task's training can change the segments of earlier tasks. It bounds the size of the record."""
+        return True
 
     @property
     def segments(self) -> range:

@@ -25,3 +25,7 @@ class Learner(ExpandingLearner):
 
     def embed(self, batch: Batch, segments: Sequence[int]) -> Tensor:
         return torch.stack([self.branches[segment](batch.images) for segment in segments], dim=1)
+
+    @property
+    def drifts(self) -> bool:
+        return False

@@ -65,5 +65,7 @@ class Learner(base.Learner):
         return self.settings.batch_size if self.settings.batchwise_prompt else None
 
     def caveats(self) -> list[str]:
+        if self.own_slot is not None:
+            return super().caveats()
         full = f"size: {self.settings.size} slots served {len(self.tasks)} tasks, so later tasks retrained old prompts"
-        return super().caveats() + [full] * (self.own_slot is None)
+        return [*super().caveats(), full]

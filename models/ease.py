@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from hcsoinn.backbone.adapter_set import AdapterSet, adapted_features
 from hcsoinn.backbone.vit import ViT
 from hcsoinn.models import base
+from hcsoinn.models.heads.subspaces import Subspaces
 from hcsoinn.models.recipes.ease import Settings
 from hcsoinn.models.task import Batch, Task
 from hcsoinn.models.training import train_tuner
@@ -64,29 +65,18 @@ class Learner(base.Learner):
         return adapted_features(self.backbone, batch.images, sets)
 
     def scores(self, features: Tensor) -> Tensor:
+        return self.subspaces().class_scores(features)
+
+    def subspaces(self) -> Subspaces:
         weights = torch.cat([self._weights(task).expand(len(own), -1) for task, own in enumerate(self.tasks)])
-        return self._similarity(features, self.prototypes, weights)
-
-    def head_scores(self, classifier: base.Classifier, features: Tensor, space: range) -> Tensor:
-        if isinstance(classifier, NCM):
-            return self.match(features, classifier.means, classifier.classes, space)
-        return super().head_scores(classifier, features, space)
-
-    def match(self, features: Tensor, vectors: Tensor, labels: Tensor, space: range) -> Tensor:
-        """Scores [n, m] for any raw vectors [m, space × D] of one task, as if they were its prototypes.
-
-        In the subspaces that came later, each takes the synthetic prototype of its label.
-        """
-        known, weights = space.stop, self._weights(space[-1] - self.offset)
-        own, later = vectors.unflatten(1, (known, -1)), self.prototypes[:, known:]
-        if not self.settings.use_reweight:
-            return self._similarity(features, torch.cat([own, later[labels]], dim=1), weights)
-        classes, owners = labels.unique(return_inverse=True)  # the later terms are the same for a whole class
-        shared = self._similarity(features[:, known:], later[classes], weights[known:])
-        return self._similarity(features[:, :known], own, weights[:known]) + shared[:, owners]
+        return Subspaces(self.prototypes, weights, self.settings.use_reweight)
 
     def space(self, task: int) -> range:
         return range(self.offset + task + 1)
+
+    @property
+    def drifts(self) -> bool:
+        return False
 
     def _weights(self, task: int) -> Tensor:
         """w(c, j) for the classes of a task, [subspaces]."""
@@ -94,9 +84,3 @@ class Learner(base.Learner):
         frozen, other = (settings.beta, settings.alpha / max(tasks[-1], 1)) if settings.use_reweight else (1, 1)
         adapted = [1 if j == task else 0 if settings.use_diagonal else other for j in tasks]
         return self.prototypes.new_tensor([frozen] * self.offset + adapted)
-
-    def _similarity(self, features: Tensor, vectors: Tensor, weights: Tensor) -> Tensor:
-        """Σ_j w_j cos(f_j, v_j) as one product: [n, subspaces, D] and [m, subspaces, D] → [n, m]."""
-        if not self.settings.use_reweight:
-            return cosines(features.flatten(1), (weights[..., None] * vectors).flatten(1))
-        return F.normalize(features, dim=2).flatten(1) @ (weights[..., None] * F.normalize(vectors, dim=2)).flatten(1).T

@@ -25,7 +25,9 @@ class Learner(ExpandingLearner):
     def fit(self, task: Task) -> Sequence[int]:
         with_trunk = task.index == 0 or self.settings.train_base
         trained = self.segments if self.settings.train_adaptive else [task.index]
-        modules = [self.branches[segment] for segment in trained] + [self.trunk] * with_trunk
+        modules = [self.branches[segment] for segment in trained]
+        if with_trunk:
+            modules.append(self.trunk)
         self.train_modules(task, modules, self.settings.alpha_aux)
         return self.segments if with_trunk else trained
 
@@ -33,3 +35,7 @@ class Learner(ExpandingLearner):
         tokens = self.trunk(batch.images)
         with self.backbone.autocast(tokens):
             return torch.stack([self.branches[segment](tokens) for segment in segments], dim=1)
+
+    @property
+    def drifts(self) -> bool:
+        return self.settings.train_base or self.settings.train_adaptive

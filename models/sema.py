@@ -22,6 +22,7 @@ from hcsoinn.utils.report.log import log, progress
 
 class Learner(base.Learner):
     settings: Settings
+    recent_errors: Tensor  # [images, blocks], of the descriptors that are training
 
     def __init__(self, settings: Settings, backbone: ViT, n_tasks: int) -> None:
         super().__init__(settings, backbone, n_tasks)
@@ -37,6 +38,7 @@ class Learner(base.Learner):
             block: Hook(branch=part, mixes_tokens=block in growing) for block, part in enumerate(self.branches)
         }
         self.fc = settings.make_head(backbone.width, zero_bias=True)
+        self.register_buffer("recent_errors", torch.empty(0), persistent=False)  # a buffer, so a checkpoint holds it
 
     def grow(self, classes: range) -> None:
         self.fc.grow(len(classes))
@@ -88,19 +90,21 @@ class Learner(base.Learner):
         train(self, task, nn.ModuleList([*modules, self.fc]).parameters(), objective, plan)
 
     def fit_descriptors(self, task: Task, descriptors: dict[int, Descriptor]) -> None:
-        blocks, history = list(descriptors), []
+        blocks = list(descriptors)
+        self.recent_errors = self.recent_errors.new_empty(0, len(blocks))
 
         def objective(batch: Batch) -> Step:
             means = self.token_means(batch, blocks)
             errors = torch.stack([descriptors[block](means[block]) for block in blocks])  # [blocks, B]
-            history.append(batch.shard.all_gather(errors.T).T)
+            recent = torch.cat([self.recent_errors, batch.shard.all_gather(errors.T)])
+            self.recent_errors = recent[-self.settings.buffer_size :]
             return Step(errors.mean(1).sum())
 
         log.info(f"Task {task.index}, descriptors of blocks {blocks}")
         plan = self.settings.plan(self.settings.rd_epoch, self.settings.rd_lr)
         train(self, task, nn.ModuleList(descriptors.values()).parameters(), objective, plan)
-        for block, errors in zip(blocks, torch.cat(history, dim=1), strict=True):
-            descriptors[block].record(errors[-self.settings.buffer_size :])
+        for block, errors in zip(blocks, self.recent_errors.T.contiguous(), strict=True):
+            descriptors[block].record(errors)
 
     @torch.no_grad()
     def token_means(self, batch: Batch, blocks: list[int]) -> dict[int, Tensor]:

@@ -27,3 +27,7 @@ class Learner(base.Learner):
 
     def scores(self, features: Tensor) -> Tensor:
         return self.prototypes.class_scores(features.flatten(1))
+
+    @property
+    def drifts(self) -> bool:
+        return False

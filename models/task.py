@@ -1,4 +1,4 @@
-"""What learners and heads are given: a task, and batches of its images."""
+"""What a learner is given: a task, and batches of its images."""
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from hcsoinn.models.engine.checkpoints import Checkpoints
 from hcsoinn.utils.data.loader import Loader
 from hcsoinn.utils.distributed import BatchShard
 
@@ -36,10 +37,11 @@ class Batch:
 class Task:
     index: int  # from 0
     classes: range  # the new labels; all lower ones are known
-    ids: np.ndarray  # its training images, class by class
+    ids: np.ndarray  # its training images
     loader: Loader
     embed: Callable[[np.ndarray, Sequence[int]], Tensor]  # ids, segments → [ids, segments, D], as the learner is now
     backbone: nn.Module
+    checkpoints: Checkpoints | None = None  # where the training loop saves each epoch
 
     @property
     def labels(self) -> Tensor:
@@ -53,7 +55,7 @@ class Task:
         """One epoch, as batches of ids."""
         return np.split(self.ids[torch.randperm(len(self.ids)).numpy()], range(batch_size, len(self.ids), batch_size))
 
-    def augmented(self, batches: Sequence[np.ndarray]) -> Iterator[Batch]:
-        """Training views. Under `torchrun` a batch holds only this process's share of the images."""
-        for ids, (images, labels) in zip(batches, self.loader(batches, augment=True), strict=True):
-            yield Batch(images, labels, self.backbone, total=len(ids))
+    def augmented(self, batches: Sequence[np.ndarray], start: int = 0) -> Iterator[Batch]:
+        """Training views, from the batch at `start` on. Under `torchrun` each holds this process's shard alone."""
+        loaded = zip(batches[start:], self.loader(batches, augment=True, start=start), strict=True)
+        return (Batch(images, labels, self.backbone, total=len(ids)) for ids, (images, labels) in loaded)

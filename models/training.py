@@ -26,6 +26,10 @@ OPTIMIZERS: dict[str, Callable[..., torch.optim.Optimizer]] = {
 }
 
 
+class Diverged(UserError):
+    """Training gave NaN or infinity."""
+
+
 @dataclass(frozen=True)
 class Step:
     """What a method makes of one batch."""
@@ -58,7 +62,10 @@ def gradients(loss: Tensor, parameters: list[nn.Parameter], retain_graph: bool =
 def train(
     learner: Learner, task: Task, parameters: Iterable[nn.Parameter], objective: Callable[[Batch], Step], plan: Plan
 ) -> None:
-    """Minimise `objective` over `parameters`, on training views of the task's images. All else is frozen."""
+    """Minimise `objective` over `parameters`, on training views of the task's images. All else is frozen.
+
+    A resumed run calls `fit` again, and this function then skips the epochs that it had finished.
+    """
     trained = list(parameters)
     learner.requires_grad_(False).train()
     for parameter in trained:
@@ -69,33 +76,50 @@ def train(
     steps = len(task.ids) / plan.batch_size
     steps = max(1, math.floor(steps)) if plan.drop_last else math.ceil(steps)
     order = [ids for _ in plan.rates for ids in task.shuffled(plan.batch_size)[:steps]]
-    batches = iter(progress(task.augmented(order), "training", len(order)))  # one pass, so workers run ahead of epochs
+    checkpoint = task.checkpoints.next_phase(learner, trained, optimizer) if task.checkpoints else None
+    done = checkpoint.epochs if checkpoint else 0
+    views = task.augmented(order, start=done * steps)  # one pass for all epochs, so that workers run ahead
+    if checkpoint and done:
+        checkpoint.restore()  # after the draws above, as it sets the random generator
+        log.info(f"Task {task.index}, resuming after epoch {done} of {len(plan.rates)}")
+    batches = iter(progress(views, "training", len(order) - done * steps))
 
-    for epoch, rate in enumerate(plan.rates, start=1):
+    for epoch, rate in enumerate(plan.rates[done:], start=done + 1):
         optimizer.param_groups[0]["lr"] = rate
-        losses, correct = [], []
-        for batch in islice(batches, steps):
-            with batch.shard.current():
-                step = objective(batch)
-            for own in filter(None, (step.first, gradients(step.loss, trained))):
-                grads = batch.shard.mean_gradients(own, trained)
-                for parameter in trained:
-                    parameter.grad = grads.get(parameter)
-                optimizer.step()
-            losses.append(batch.shard.mean(step.loss))
-            correct += [] if step.correct is None else [batch.shard.all_gather(step.correct.float())]
-
-        loss = torch.stack(losses).mean().item()
+        loss, correct = _train_epoch(islice(batches, steps), objective, trained, optimizer)
         if not math.isfinite(loss):
-            raise UserError(f"the loss became {loss} in task {task.index}, epoch {epoch}: lower the learning rate")
+            raise Diverged(f"the loss became {loss} in task {task.index}, epoch {epoch}: lower the learning rate")
+        if checkpoint:
+            checkpoint.save(epoch, last=epoch == len(plan.rates))
         accuracy = f", Train_accy {100 * torch.cat(correct).mean():.2f}" if correct else ""
         log.info(f"Task {task.index}, Epoch {epoch}/{len(plan.rates)} => Loss {loss:.3f}{accuracy}")
     next(batches, None)  # ends the bar and the workers
-    torch.set_rng_state(
-        distributed.broadcast(torch.get_rng_state())
-    )  # a method's own draws may have parted the processes
+    # A method's own draws may have parted the processes.
+    torch.set_rng_state(distributed.broadcast(torch.get_rng_state()))
     optimizer.zero_grad()
     learner.requires_grad_(False).eval()  # frozen layers have the faster kernel
+
+
+def _train_epoch(
+    batches: Iterable[Batch],
+    objective: Callable[[Batch], Step],
+    trained: list[nn.Parameter],
+    optimizer: torch.optim.Optimizer,
+) -> tuple[float, list[Tensor]]:
+    """The mean loss, and for each batch which of its images were classified right."""
+    losses, correct = [], []
+    for batch in batches:
+        with batch.shard.current():
+            step = objective(batch)
+        for own in filter(None, (step.first, gradients(step.loss, trained))):
+            grads = batch.shard.mean_gradients(own, trained)
+            for parameter in trained:
+                parameter.grad = grads.get(parameter)
+            optimizer.step()
+        losses.append(batch.shard.mean(step.loss))
+        if step.correct is not None:
+            correct.append(batch.shard.all_gather(step.correct.float()))
+    return torch.stack(losses).mean().item(), correct
 
 
 def throwaway_head(learner: Learner, task: Task) -> CosineLinear:

@@ -10,7 +10,8 @@ from safetensors.torch import save_file
 
 from hcsoinn.backbone.names import TINY
 from hcsoinn.main import main
-from tests.helpers import SMALL, as_options, write_pictures, write_small_weights
+from hcsoinn.models.engine.pipeline import Pipeline
+from tests.helpers import ALL_HEADS, ON_SIX_BLOCKS, SMALL, as_options, write_config, write_pictures, write_small_weights
 
 
 @pytest.fixture(scope="session")
@@ -100,3 +101,32 @@ def photographs():
     if "HCSOINN_TEST_DATA" not in os.environ:
         pytest.skip("HCSOINN_TEST_DATA names no folder of real photographs")
     return Path(os.environ["HCSOINN_TEST_DATA"], "grocery-20")
+
+
+@pytest.fixture
+def config(small, pictures, tmp_path):
+    """A run of three tasks, with every head."""
+
+    def write(name, **changes):
+        keys = {"model_name": name, "dataset": str(pictures), "init_cls": 2, "increment": 2, "max_epochs": 1, "seed": 1}
+        return write_config(tmp_path / "c.json", small | keys | ALL_HEADS | ON_SIX_BLOCKS.get(name, {}) | changes)
+
+    return write
+
+
+@pytest.fixture
+def stopped(cli, monkeypatch):
+    """Run a command, and press Ctrl-C as its third task begins."""
+
+    def run(*argv):
+        def learn(self, *args):
+            if len(self.source.tasks) == 2:
+                raise KeyboardInterrupt
+            original(self, *args)
+
+        original = Pipeline.learn
+        with monkeypatch.context() as patch:
+            patch.setattr(Pipeline, "learn", learn)
+            assert cli(*argv)[0] == 130
+
+    return run

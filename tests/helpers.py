@@ -15,16 +15,22 @@ from safetensors.torch import save_file
 
 from hcsoinn.models.engine import factory
 from hcsoinn.models.engine.embedding import Embedder
+from hcsoinn.models.engine.live import LiveSource
 from hcsoinn.models.engine.pipeline import Pipeline
 from hcsoinn.models.engine.registry import make_settings
 from hcsoinn.models.task import Batch
 from hcsoinn.utils.data.catalogue import load_dataset
 from hcsoinn.utils.data.loader import Loader
-from hcsoinn.utils.data.tasks import split_classes
+from hcsoinn.utils.data.tasks import class_incremental, split_classes
 from hcsoinn.utils.machine import Machine
 
 ROOT = Path(__file__).resolve().parents[1]
 SMALL = "test_vit.r160_in1k"  # timm's own toy: 64 wide, 6 deep
+ALL_HEADS = {"use_hc_soinn": True, "use_feature_alignment": True, "use_hc_soinn_fc_fusion": True}
+ON_SIX_BLOCKS = {
+    "sema": {"adapt_start_layer": 4, "adapt_end_layer": 5, "exp_threshold": 0},  # grows in every task
+    "cllora": {"general_pos": [0, 1, 2], "specific_pos": [3, 4, 5]},
+}
 needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")
 
 
@@ -97,17 +103,23 @@ class Stream:
         if kind not in _backbones:
             _backbones[kind] = factory.make_backbone(settings, machine)
         self.learner = factory.make_learner(settings, _backbones[kind], len(self.tasks), settings.seed[0])
-        self.pipeline = Pipeline(self.learner, settings.seed[0], machine.device)
+        self.pipeline = Pipeline(LiveSource(self.learner, settings.seed[0], machine.device), settings)
+        self.source = self.pipeline.source
         self.train, self.test = (
             Embedder(self.learner, Loader(split, factory.make_preprocessing(self.learner), machine))
             for split in (self.data.train, self.data.test)
         )
+        self.source.train, self.source.test = self.train, self.test
 
     def learn(self, count=1):
         """Learn the next tasks."""
-        for classes in self.tasks[len(self.learner.tasks) :][:count]:
-            self.pipeline.learn(classes, self.train)
+        for task in class_incremental(self.data, self.tasks)[len(self.learner.tasks) :][:count]:
+            self.pipeline.learn(task)
         return self
+
+    def scores(self, features):
+        """Each head's, by its name."""
+        return dict(self.pipeline.scores(self.source.as_queries(features)))
 
     def batch(self, ids=range(8)):
         """Test images."""
@@ -129,3 +141,12 @@ class Stream:
         """A copy of all state but the backbone's."""
         state = self.learner.state_dict()
         return {name: tensor.clone() for name, tensor in state.items() if not name.startswith("backbone.")}
+
+
+def outcome(folder):
+    results = json.loads(Path(folder, "seed_1/results.json").read_text())
+    return {key: value for key, value in results.items() if key != "seconds"}
+
+
+def is_tidy(folder):
+    return contents(folder).keys() == {"model.json", *json.loads((folder / "model.json").read_text())["parts"].values()}

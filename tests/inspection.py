@@ -38,7 +38,7 @@ def watch_task(stream):
 def assert_restores(keys, model_name, **changes):
     """A learner rebuilt from its state after two tasks scores, and learns the third, as the original does."""
     original, copy = Stream(keys, model_name, **changes).learn(2), Stream(keys, model_name, **changes, use_ncm=False)
-    copy.pipeline.restore(original.learner.tasks, deepcopy(original.pipeline.state()))
+    copy.source.restore(original.learner.tasks, deepcopy(original.source.state()))
     assert torch.equal(copy.embed(), original.embed())
     assert torch.equal(copy.learner.scores(copy.embed()), original.learner.scores(original.embed()))
     assert_close(copy.learn().learned(), original.learn().learned(), atol=0, rtol=0)

@@ -86,3 +86,11 @@ def scored(model, images, out):
         model.head = head
         scores[head] = model.scores(images)
     np.savez(out, **scores)
+
+
+def starve(argv, max_bytes):
+    """The one line of a command that must fail."""
+    reader, writer = context.Pipe(duplex=False)
+    assert status_of(start(starved, argv, max_bytes, writer)) == 2
+    (line,) = os.read(reader.fileno(), 1 << 16).decode().splitlines()
+    return line

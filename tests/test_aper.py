@@ -47,7 +47,7 @@ def test_every_head_takes_the_pair_as_one_raw_vector(run):
     features, labels = training_features(run.stream)
     features, queries = features.flatten(1), run.stream.embed()
     means = torch.stack([features[labels == label].mean(0) for label in range(5)])
-    scores = run.stream.pipeline.scores(queries)
+    scores = run.stream.scores(queries)
     assert_close(scores["FC"], F.cosine_similarity(queries.flatten(1)[:, None], means, dim=2))
     assert_close(scores["HC-SOINN"], HCSOINN().fit(features, labels).class_scores(queries.flatten(1)), **CLOSE)
 

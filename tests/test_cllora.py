@@ -75,7 +75,7 @@ def scrambled(tiny, **changes):
     """A learner that has grown three branches, none of which is a no-op."""
     stream = Stream(tiny, "cllora", **changes)
     for classes in stream.tasks:
-        stream.pipeline.grow(classes)
+        stream.source.grow(classes)
     scramble(stream.learner.shared)
     scramble(stream.learner.specific)
     return stream
@@ -170,7 +170,7 @@ def test_each_ablation_trains_with_no_pass_to_spare(tiny, changes, passes):
 
 def test_a_class_is_scored_in_its_tasks_branch_as_that_was_when_the_task_ended(run):
     queries = run.stream.embed()
-    scores = run.stream.pipeline.scores(queries)
+    scores = run.stream.scores(queries)
     for task, (features, labels) in enumerate(run.features):
         for label in run.stream.tasks[task]:
             own = features[labels == label, task]

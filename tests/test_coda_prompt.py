@@ -53,7 +53,7 @@ def test_without_pools_the_features_are_stock_timms(tiny):
 def test_a_prompt_is_the_sum_of_components_weighted_by_cosines(tiny):
     stream, ids = Stream(tiny, "coda_prompt", **SMALL), [0, 7]
     for classes in stream.tasks[:2]:
-        stream.pipeline.grow(classes)
+        stream.source.grow(classes)
     for parameter in stream.learner.pools.parameters():
         parameter.normal_(std=3)
     for image, query, found in zip(

@@ -52,7 +52,7 @@ def two_slots(tiny):
     """Unlike prompts, whose keys are the queries of test images 0 and 3."""
     stream = Stream(tiny, "dualprompt")
     for classes in stream.tasks[:2]:
-        stream.pipeline.grow(classes)
+        stream.source.grow(classes)
     experts = stream.learner.experts.requires_grad_(False)
     experts.prompts[1].uniform_(-1, 1)
     for key, query in zip(experts.keys, stream.stock_features([0, 3]), strict=True):

@@ -107,14 +107,14 @@ def test_old_classes_get_a_softmax_mix_of_later_classes_prototypes(stream):
 def test_a_score_weighs_each_subspace_by_the_classs_task(stream):
     features, classes = stream.embed(), zip(plain_prototypes(stream), TASK_OF, strict=True)
     expected = torch.stack([plain_score(stream.settings, features, *each) for each in classes], dim=1)
-    scores = stream.pipeline.scores(features)
+    scores = stream.scores(features)
     assert_close(scores["FC"], expected)
     assert_close(scores["NCM"], expected)
 
 
 def test_nodes_span_their_tasks_subspaces_and_borrow_the_later_ones(stream):
     queries, (features, labels) = stream.embed(), training_features(stream)
-    scores = stream.pipeline.scores(queries)
+    scores = stream.scores(queries)
     for label, (prototype, task) in enumerate(zip(plain_prototypes(stream), TASK_OF, strict=True)):
         known = stream.settings.use_init_ptm + task + 1
         alone = HCSOINN().fit(features[labels == label, :known].flatten(1), labels[labels == label])
@@ -136,13 +136,13 @@ def test_more_images_of_known_classes_give_the_prototypes_of_all_of_them_togethe
 
 def test_at_alpha_one_the_plugin_is_ease_under_the_forks_switch_too(tiny):
     stream = unlike_subspaces(tiny, "ease", use_hc_soinn=True, hcsoinn_alpha=1.0)
-    scores = stream.pipeline.scores(stream.embed())
+    scores = stream.scores(stream.embed())
     assert_close(scores["HC-SOINN"], scores["FC"])
 
 
 def test_with_late_nodes_only_the_newest_classes_score_as_in_ease(tiny):
     stream = unlike_subspaces(tiny, hcsoinn_late_nodes=True)
-    scores = stream.pipeline.scores(stream.embed())
+    scores = stream.scores(stream.embed())
     assert torch.isclose(scores["HC-SOINN"], scores["FC"], atol=1e-6).all(0).tolist() == [False] * 5 + [True]
 
 

@@ -25,4 +25,4 @@ def test_a_learner_made_for_one_task_learns_three_as_if_they_were_planned(tiny, 
     with patch.object(factory, "make_learner", lambda settings, vit, _, seed: make(settings, vit, 1, seed)):
         unplanned = Stream(tiny, name).learn(3)
     assert (unplanned.learner.n_tasks, len(unplanned.learner.tasks)) == (1, 3)
-    assert_close(*(each.pipeline.scores(each.embed()) for each in (unplanned, planned)), atol=0, rtol=0)
+    assert_close(*(each.scores(each.embed()) for each in (unplanned, planned)), atol=0, rtol=0)

@@ -57,7 +57,7 @@ def test_images_that_come_later_give_the_same_heads(tiny, method, late):
         for head in heads.values():
             head.add(replace(task, ids=task.ids[np.arange(len(task.ids)) % 6 >= 4]))
     features = stream.embed()
-    for name, scores in stream.pipeline.scores(features).items():
+    for name, scores in stream.scores(features).items():
         assert_close(heads[name].scores(features), scores, atol=1e-3, rtol=1e-3, msg=name)
 
 

@@ -42,7 +42,7 @@ def test_kac_trains_in_place_of_the_linear_layer(tiny, name, grids, std):
     for seen in (first, second):
         assert {key for key in seen.moved if key.startswith("fc.")} == {"fc.weight", "fc.norm.weight", "fc.norm.bias"}
     assert torch.equal(second.end["fc.weight"][:3], first.end["fc.weight"])
-    scores = stream.pipeline.scores(stream.embed(range(9, 15)))["KAC"]
+    scores = stream.scores(stream.embed(range(9, 15)))["KAC"]
     assert scores[:, 3:].argmax(1).tolist() == [0, 0, 0, 1, 1, 1]
 
 

@@ -148,7 +148,7 @@ def test_a_learners_own_stored_images_are_saved(learn, pictures, tmp_path, monke
 
 def test_a_model_keeps_its_settings(learn, refusal, pictures, tmp_path):
     learn("m", copy_classes(pictures, tmp_path / "p", [0, 1]), *CODA)
-    assert load("m").pipeline.learner.settings.preprocessing == "backbone"
+    assert load("m").learner.settings.preprocessing == "backbone"
     assert "differ in init_lr" in refusal("learn", "m", pictures, *CODA, "--set=init_lr=0.5")
     assert "differ in model_name" in refusal("learn", "m", pictures, "--config=ease")
     assert "differ in image_size" in refusal("predict", "m", pictures, "--set=image_size=64")

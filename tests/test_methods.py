@@ -47,7 +47,7 @@ def run(request, tiny, small):
 
 def test_every_head_scores_every_class_of_uneven_tasks(run):
     assert [len(classes) for classes in run.stream.tasks] == [3, 2, 1]
-    scores = run.stream.pipeline.scores(run.fresh[-1])
+    scores = run.stream.scores(run.fresh[-1])
     assert {"FC", "HC-SOINN", "HC-SOINN+STAR", "Fusion", "KNN"} <= scores.keys()
     for name, values in scores.items():
         assert values.shape == (18, 6), name
@@ -91,7 +91,7 @@ def test_a_seed_repeats_its_result_whichever_heads_are_on(run):
 @pytest.mark.parametrize("name", BASELINES)
 def test_a_method_learns_on_a_gpu(name, precision, tiny):
     stream = Stream(tiny, name, device="cuda", precision=precision, **EVERY_HEAD).learn(3)
-    scores = stream.pipeline.scores(stream.embed(TEST_IDS))
+    scores = stream.scores(stream.embed(TEST_IDS))
     assert all(values.is_cuda and values.isfinite().all() for values in scores.values())
     assert (scores["HC-SOINN+STAR"].argmax(1).cpu().numpy() == stream.data.test.labels).mean() > 0.8
 
@@ -102,7 +102,7 @@ def test_a_linear_layer_alone_needs_no_pass_over_the_training_images(tiny, monke
         stream = Stream(tiny, "coda_prompt", use_ncm=use_ncm)
         monkeypatch.setattr(stream.train, "keep", lambda ids: None)
         seen.append(len(stream.learn().train.rows[0]))
-        scores.append(stream.pipeline.scores(stream.embed())["FC"])
+        scores.append(stream.scores(stream.embed())["FC"])
     assert seen[0] == len(stream.data.train.ids_of(stream.tasks[0])) > seen[1] == 4
     assert_close(*scores, atol=0, rtol=0)
 

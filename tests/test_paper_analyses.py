@@ -56,7 +56,7 @@ def watched(tiny, *watchers, **keys):
         stream.learn()
         for watcher in stream.watchers:
             watcher.after_task(stream.train.loader, stream.test)
-    return stream, stream.pipeline.scores(stream.embed(range(18)))
+    return stream, stream.scores(stream.embed(range(18)))
 
 
 @pytest.fixture(scope="module")

@@ -157,7 +157,7 @@ def test_nme_is_the_cosine_to_the_mean_of_the_stored_images_as_they_are_now(name
     own = [0] if name == "icarl" else [0, 1]
     units = F.normalize(learner.embed(Batch(images, labels, learner.backbone), own).flatten(1))
     expected = F.cosine_similarity(stream.embed()[:, own].flatten(1)[:, None], units.view(5, 2, -1).mean(1), dim=2)
-    assert_close(stream.pipeline.scores(stream.embed())["NME"], expected, **CLOSE)
+    assert_close(stream.scores(stream.embed())["NME"], expected, **CLOSE)
 
 
 def test_the_memory_herds_new_classes_and_cuts_old_ones():
@@ -222,7 +222,7 @@ def test_learn_rehearses_the_saved_pixels_and_herds_later_images_in(learn, pictu
     with patch.object(rehearsal, "train", wraps=rehearsal.train) as train:
         learn("m", copy_classes(pictures, tmp_path / "second", [0, 2, 3], "[2345].png"))
     assert sorted(train.call_args.args[1].labels.tolist()) == [0, 0, 1, 1, 2, 2, 2, 2, 3, 3, 3, 3]
-    assert load("m").pipeline.learner.memory.labels.bincount().tolist() == [3, 2, 3, 3]
+    assert load("m").learner.memory.labels.bincount().tolist() == [3, 2, 3, 3]
 
 
 def test_table7_has_the_papers_setting():

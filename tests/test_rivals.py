@@ -89,7 +89,7 @@ def test_one_sample_a_class_gives_finite_scores(make, count):
 def test_a_config_key_switches_the_rivals_on(tiny, method, monkeypatch):
     monkeypatch.setitem(RIVALS, "RanPAC", lambda: RanPAC(size=200))
     stream = Stream(tiny, method, rivals=list(RIVALS)).learn(3)
-    scores = stream.pipeline.scores(stream.embed(range(18)))
+    scores = stream.scores(stream.embed(range(18)))
     for name in RIVALS:
         assert (scores[name].argmax(1).numpy() == stream.data.test.labels).mean() > 0.6, name
         assert stream.pipeline.heads[name].facts()["bytes"] > 192 * 192 * 4

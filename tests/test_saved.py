@@ -6,7 +6,6 @@ import pickle
 import shutil
 import signal
 from itertools import count
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -14,50 +13,15 @@ import torch
 from numpy.testing import assert_allclose, assert_array_equal
 
 from hcsoinn import load
-from hcsoinn.models.engine.pipeline import Pipeline
 from hcsoinn.models.engine.registry import method_names
 from hcsoinn.models.saved import learning
 from hcsoinn.models.saved.model import Model
 from hcsoinn.utils.storage import model_folder
 from tests import processes
-from tests.helpers import ROOT, as_options, contents, copy_classes, needs_cuda, write_config
-from tests.processes import start, status_of
+from tests.helpers import ROOT, as_options, contents, copy_classes, is_tidy, needs_cuda, outcome
+from tests.processes import start, starve, status_of
 
 BASELINES = [name for name in method_names() if not name.endswith("_hcsoinn")]
-ALL_HEADS = {"use_hc_soinn": True, "use_feature_alignment": True, "use_hc_soinn_fc_fusion": True}
-ON_SIX_BLOCKS = {
-    "sema": {"adapt_start_layer": 4, "adapt_end_layer": 5, "exp_threshold": 0},  # grows in every task
-    "cllora": {"general_pos": [0, 1, 2], "specific_pos": [3, 4, 5]},
-}
-
-
-@pytest.fixture
-def config(small, pictures, tmp_path):
-    """A run of three tasks, with every head."""
-
-    def write(name, **changes):
-        keys = {"model_name": name, "dataset": str(pictures), "init_cls": 2, "increment": 2, "max_epochs": 1, "seed": 1}
-        return write_config(tmp_path / "c.json", small | keys | ALL_HEADS | ON_SIX_BLOCKS.get(name, {}) | changes)
-
-    return write
-
-
-@pytest.fixture
-def stopped(cli, monkeypatch):
-    """Run a command, and press Ctrl-C as its third task begins."""
-
-    def run(*argv):
-        def learn(self, *args):
-            if len(self.learner.tasks) == 2:
-                raise KeyboardInterrupt
-            original(self, *args)
-
-        original = Pipeline.learn
-        with monkeypatch.context() as patch:
-            patch.setattr(Pipeline, "learn", learn)
-            assert cli(*argv)[0] == 130
-
-    return run
 
 
 @pytest.fixture
@@ -65,15 +29,6 @@ def model(learn, pictures, tmp_path):
     """A model of two classes, with stored images."""
     learn(tmp_path / "m", copy_classes(pictures, tmp_path / "two", [0, 1]), "--set=use_feature_alignment=true")
     return tmp_path / "m"
-
-
-def outcome(folder):
-    results = json.loads(Path(folder, "seed_1/results.json").read_text())
-    return {key: value for key, value in results.items() if key != "seconds"}
-
-
-def is_tidy(folder):
-    return contents(folder).keys() == {"model.json", *json.loads((folder / "model.json").read_text())["parts"].values()}
 
 
 def edit_manifest(folder, change):
@@ -98,9 +53,7 @@ def test_every_learner_is_saved_whole(name, config, cli, stopped, learn, picture
     status, output, _ = cli(*command, "--output=broken", "--resume")
     assert (status, output.count("Learning on")) == (0, 1)
     assert outcome("broken") == outcome("whole")
-    torch.testing.assert_close(
-        living[-1].pipeline.state()["learner"], unbroken.pipeline.state()["learner"], atol=0, rtol=0
-    )
+    torch.testing.assert_close(living[-1].pipeline.source.state(), unbroken.pipeline.source.state(), atol=0, rtol=0)
     for head in unbroken.pipeline.heads:
         unbroken.head = living[-1].head = head
         scores = unbroken.scores(queries)
@@ -157,38 +110,11 @@ def test_a_killed_first_learn_can_be_run_again(learn, small, refusal, pictures, 
     assert is_tidy(tmp_path / "m")
 
 
-@pytest.mark.parametrize(("moment", "words"), [(1, "rename .heads"), (2, "rename .model"), (1, "rename .results")])
-def test_a_killed_run_resumes_to_the_same_result(moment, words, config, cli, tmp_path):
-    command = ("--config", config("coda_prompt"), "--output", tmp_path / "killed")
-    assert status_of(start(processes.killed, command, tmp_path / "killed", moment, words)) == -signal.SIGKILL
-    assert cli(*command, "--resume")[0] == cli(*command[:2], "--output=whole")[0] == 0
-    assert outcome("killed") == outcome("whole")
-    assert is_tidy(tmp_path / "killed/seed_1/model")
-
-
-def starve(argv, max_bytes):
-    """The one line of a command that must fail."""
-    reader, writer = processes.context.Pipe(duplex=False)
-    assert status_of(start(processes.starved, argv, max_bytes, writer)) == 2
-    (line,) = os.read(reader.fileno(), 1 << 16).decode().splitlines()
-    return line
-
-
 @pytest.mark.parametrize("max_bytes", [100, 20_000])
 def test_a_full_disk_leaves_the_old_model(max_bytes, model, pictures):
     before = contents(model)
     assert f"File too large: '{model}" in starve(("learn", model, pictures), max_bytes)
     assert contents(model) == before
-
-
-@pytest.mark.parametrize("max_bytes", [100, 20_000])
-def test_a_run_survives_a_full_disk(max_bytes, config, stopped, cli, tmp_path):
-    command = ("--config", config("simplecil"), "--output", tmp_path / "out", "--resume")
-    stopped(*command)
-    before = contents(tmp_path / "out/seed_1/model")
-    assert "File too large" in starve(command, max_bytes)
-    assert contents(tmp_path / "out/seed_1/model") == before
-    assert cli(*command)[0] == 0
 
 
 def test_during_a_learn_another_is_refused_and_predict_works(model, refusal, pictures, queries):
@@ -214,12 +140,12 @@ def test_a_learn_that_was_overtaken_overwrites_nothing(model, learn, refusal, pi
 
 def test_a_reader_that_was_overtaken_gets_the_new_model(model, learn, pictures, monkeypatch):
     def overtake(path):
-        monkeypatch.setattr(model_folder, "_read_part", read_part)
+        monkeypatch.setattr(model_folder, "read_part", read_part)
         learn(model, pictures)
         return read_part(path)
 
-    read_part = model_folder._read_part
-    monkeypatch.setattr(model_folder, "_read_part", overtake)
+    read_part = model_folder.read_part
+    monkeypatch.setattr(model_folder, "read_part", overtake)
     assert len(load(model).classes) == 6
 
 
@@ -228,36 +154,6 @@ def test_a_save_rewrites_only_what_changed(model, learn, pictures):
     written = album.stat().st_mtime_ns
     learn(model, pictures)
     assert album.stat().st_mtime_ns == written
-
-
-def test_resuming_another_experiment_is_refused(config, stopped, cli, refusal, pictures, tmp_path):
-    data = shutil.copytree(pictures, tmp_path / "data")
-    command = ("--config", config("simplecil", dataset=str(data)))
-    stopped(*command)
-    (model,) = tmp_path.glob("logs/**/model")
-    before = contents(tmp_path / "logs")
-    assert "add --resume" in refusal(*command)
-    assert "unfinished run" in refusal("learn", model, pictures / "test")
-    for where in ((), ("--output", model.parents[1])):
-        assert "differs in increment" in refusal(*command, *where, "--resume", "--set=increment=1")
-    image = data / "train/class-005/0.png"
-    original = image.read_bytes()
-    image.write_bytes(original[:-1] + b"\0")  # the same name and size
-    assert "differs in the content of dataset" in refusal(*command, "--resume")
-    assert contents(tmp_path / "logs") == before
-    image.write_bytes(original)
-    assert "Resuming after task 2 of 3" in cli(*command, "--resume")[1]
-
-
-def test_a_run_on_features_resumes_but_reads_no_image(config, stopped, cli, refusal, pictures):
-    rng, labels = np.random.default_rng(0), np.arange(60) % 6
-    arrays = {f"{split}_features": rng.normal(size=(60, 8)) + np.eye(8)[labels] for split in ("train", "test")}
-    np.savez("f.npz", **arrays, train_labels=labels, test_labels=labels)
-    command = ("--config", config("simplecil", dataset="f.npz"))
-    stopped(*command, "--output=broken")
-    assert cli(*command, "--output=broken", "--resume")[0] == cli(*command, "--output=whole")[0] == 0
-    assert outcome("broken") == outcome("whole")
-    assert "feature file" in refusal("predict", "whole/seed_1/model", pictures)
 
 
 def test_a_damaged_or_missing_file_is_refused_by_name(model, refusal, pictures):

@@ -153,7 +153,7 @@ def test_a_restored_learner_goes_on_identically(tiny, changes):
 
 def test_a_restored_learner_is_as_surprised_as_the_original(growing, tiny):
     original, copy = growing.stream, Stream(tiny, "sema")
-    copy.pipeline.restore(original.learner.tasks, original.pipeline.state())
+    copy.source.restore(original.learner.tasks, original.source.state())
     assert counts(copy) == [2, 2, 2]
     for block, m in original.learner.token_means(original.batch(), [9, 10, 11]).items():
         assert copy.learner.mixtures[block].novelty(m) == original.learner.mixtures[block].novelty(m) > 0
@@ -164,7 +164,7 @@ def test_a_restored_learner_is_as_surprised_as_the_original(growing, tiny):
 def test_blocks_grow_and_are_restored_on_a_gpu(tiny, precision):
     stream, copy = (Stream(tiny, "sema", device="cuda", precision=precision, **ALWAYS) for _ in range(2))
     for classes in stream.learn(2).learner.tasks:
-        copy.pipeline.grow(classes)
+        copy.source.grow(classes)
     copy.learner.load_state_dict({name: tensor.cpu() for name, tensor in stream.learner.state_dict().items()})
     assert counts(copy) == [2, 2, 2]
     assert_close(copy.embed(), stream.embed())

@@ -15,7 +15,7 @@ def outcome(keys):
     """All that three tasks lead to: the trained weights, the test features, and every head's scores."""
     stream = Stream(keys, keys["model_name"]).learn(3)
     features = stream.test(np.arange(len(stream.data.test)), stream.learner.segments)
-    return {"learned": stream.learned(), "features": features, "scores": stream.pipeline.scores(features)}
+    return {"learned": stream.learned(), "features": features, "scores": stream.scores(features)}
 
 
 if __name__ == "__main__":

@@ -24,6 +24,7 @@ class Embedder:
         self.loader = loader
         self.rows: dict[int, dict[int, Tensor]] = defaultdict(dict)  # segment → id → [D]
         self.frozen: dict[int, Tensor] = {}  # id → the untouched backbone's feature
+        self.keeps_frozen = False  # set it where every image will be embedded again
         self.versions = learner.versions.copy()
 
     def __call__(self, ids: np.ndarray, segments: Sequence[int]) -> Tensor:
@@ -42,7 +43,10 @@ class Embedder:
 
     def keep(self, ids: set[int]) -> None:
         """Forget every other image."""
-        for table in (self.frozen, *self.rows.values()):
+        tables = list(self.rows.values())
+        if not self.keeps_frozen:
+            tables.append(self.frozen)
+        for table in tables:
             kept = {id_: table[id_].clone() for id_ in ids & table.keys()}  # a view would hold its whole batch
             table.clear()
             table.update(kept)

@@ -19,7 +19,7 @@ from hcsoinn.utils.errors import UserError
 from hcsoinn.utils.machine import Machine
 from hcsoinn.utils.report.log import log, progress
 from hcsoinn.utils.storage.files import claimed, digest, replacing
-from hcsoinn.utils.storage.run_folder import identity
+from hcsoinn.utils.storage.identity import Description
 
 PART_SIZE = {"cpu": 512, "cuda": 8192}  # images between two saves
 
@@ -34,7 +34,8 @@ def export_features(settings: Settings, machine: Machine, data_root: Path, path:
     data = load_dataset(settings.dataset, data_root)
     digests = factory.digests(settings, data)
     learner = factory.make_learner(settings, factory.make_backbone(settings, machine), n_tasks=1, seed=0)
-    job = digest(identity(settings.model_dump(mode="json") | {"precision": learner.backbone.precision}, digests))
+    config = settings.model_dump(mode="json") | {"precision": learner.backbone.precision}
+    job = digest(Description(config, digests).identity())
     preprocessing = factory.make_preprocessing(learner.to(machine.device).eval())
     order = np.arange(len(data.class_names))[: settings.max_classes]
     data = arrange(data, order, settings.train_per_class, settings.test_per_class)

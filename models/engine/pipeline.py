@@ -1,105 +1,111 @@
-"""A learner with its heads, and the order of work within a task."""
+"""A feature source with its heads, and the order of work within a task. A run and `rescore` both follow it."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from hcsoinn.models.base import Learner
-from hcsoinn.models.engine.embedding import Embedder
-from hcsoinn.models.heads.registry import make_heads
-from hcsoinn.models.task import Task
+from hcsoinn.models.engine.source import FeatureSource, NotRecorded, Queries
+from hcsoinn.models.heads.base import Head, make_heads
+from hcsoinn.models.heads.settings import HeadSettings
+from hcsoinn.utils.data.tasks import TaskData, task_of
 from hcsoinn.utils.errors import UserError
-from hcsoinn.utils.machine import Stopwatch
-from hcsoinn.utils.report.log import log
-from hcsoinn.utils.storage.state import State
+from hcsoinn.utils.report.log import progress
+from hcsoinn.utils.report.metrics import History
+
+if TYPE_CHECKING:
+    from hcsoinn.models.engine.callbacks import Callback
+
+SCORING_CHUNK = 8192  # test images, so that the scores of many classes need little memory
 
 
-class Pipeline:
+class Pipeline[Source: FeatureSource]:
     """One training run and one pass over the images serve every head."""
 
-    def __init__(self, learner: Learner, seed: int, device: torch.device) -> None:
-        self.learner = learner.to(device).eval()
-        self.heads = make_heads(learner)
-        self.seed = seed
-        self.device = device
-        self.clock = Stopwatch(device)
+    def __init__(self, source: Source, settings: HeadSettings) -> None:
+        self.source, self.clock = source, source.clock
+        self.heads: dict[str, Head] = make_heads(source, settings)
+        self.histories: dict[str, History] = defaultdict(History)
 
-    @property
-    def reads_training_features(self) -> bool:
-        return self.learner.remembers or any(head.reads_training_features for head in self.heads.values())
+    def run(self, tasks: Sequence[TaskData], callbacks: Sequence[Callback] = ()) -> None:
+        """Learn and test the tasks that the source has not been through yet."""
+        for task in progress(tasks[len(self.source.tasks) :], "tasks"):
+            with self.clock("total"):
+                for callback in callbacks:
+                    callback.on_task_start(task)
+                self.learn(task)
+                self.test(task)
+                for callback in callbacks:
+                    callback.on_task_end(task)
 
-    def learn(self, classes: range, images: Embedder) -> None:
-        """Learn the next task: the images of `classes`. Of the others, only the stored ones are read."""
-        learner = self.learner
-        ids = images.loader.split.ids_of(classes)
-        task = Task(len(learner.tasks), classes, ids, images.loader, images, learner.backbone)
-        log.debug(f"All params: {sum(p.numel() for p in learner.parameters())}")
-        log.info(f"Learning on {classes.start}-{classes.stop}")
-
-        for name, head in self.heads.items():
-            with self.clock(f"build {name}"):
-                head.prepare(task)
-        with self.clock("train"):
-            # A stream of random numbers for each task, so nothing between two tasks can shift it.
-            torch.manual_seed(int(np.random.SeedSequence([self.seed, task.index]).generate_state(1)[0]))
-            self.grow(classes)
-            learner.versions.update(learner.fit(task))
-        with self.clock("embed training images"):
-            wanted = ids if self.reads_training_features else ids[:4]  # a few show whether the weights are sound
-            if not images(wanted, learner.space(task.index)).isfinite().all():
-                raise UserError(f"the features became NaN or infinite in task {task.index}: lower the learning rate")
+    def learn(self, task: TaskData) -> None:
+        """Of the earlier tasks' images, only the stored ones are read."""
         with torch.no_grad():
-            learner.remember(task)
             for name, head in self.heads.items():
-                with self.clock(f"build {name}"):
-                    head.follow(task)
-                    head.add(task)
-        images.keep(self.stored_images())
+                with self._building(name):
+                    head.prepare(task.train_ids)
+        self.source.advance(task, will_read=any(head.reads_training_images for head in self.heads.values()))
+        with torch.no_grad():
+            for name, head in self.heads.items():
+                with self._building(name):
+                    head.follow(task.train_ids)
+        self.add(task.train_ids)
+        self.source.keep(self.stored_images())
 
     @torch.no_grad()
-    def revisit(self, ids: np.ndarray, images: Embedder) -> None:
-        """Learn more images of known classes. Nothing trains on them, as that would undo the tasks since."""
-        learner, labels = self.learner, images.loader.split.labels[ids]
-        for index, classes in enumerate(learner.tasks):
-            if len(own := ids[(classes.start <= labels) & (labels < classes.stop)]):
-                task = Task(index, classes, own, images.loader, images, learner.backbone)
-                learner.remember(task)
-                for head in self.heads.values():
-                    head.add(task)
-
-    def stored_images(self) -> set[int]:
-        return self.learner.stored_images().union(*(head.stored_images() for head in self.heads.values()))
-
-    def state(self) -> dict[str, State]:
-        """All that was learned. The backbone is not part of it."""
-        weights = self.learner.state_dict()
-        return {
-            "learner": {name: tensor for name, tensor in weights.items() if not name.startswith("backbone.")},
-            "heads": {name: head.state() for name, head in self.heads.items()},
-        }
-
-    def restore(self, tasks: list[range], state: dict[str, State]) -> None:
-        """Take up the `state` of a pipeline that learned these tasks."""
-        for classes in tasks:
-            self.grow(classes)
-        for name, buffer in self.learner.named_buffers():
-            if name in state["learner"]:  # some, such as class means, take their size from the data
-                buffer.resize_(state["learner"][name].shape)
-        self.learner.load_state_dict(state["learner"] | self.learner.backbone.state_dict(prefix="backbone."))
-        self.learner.to(self.device).eval()
-        for name, head in self.heads.items():
-            head.restore(state["heads"][name])
-
-    def grow(self, classes: range) -> None:
-        self.learner.tasks.append(classes)
-        self.learner.grow(classes)
-        self.learner.to(self.device).eval()
+    def add(self, ids: np.ndarray) -> None:
+        """Have the heads learn images, each with the task in which its class was new."""
+        owners = task_of(self.source.labels(ids), self.source.tasks)
+        for index in np.unique(owners).tolist():
+            for name, head in self.heads.items():
+                with self._building(name):
+                    head.add(index, ids[owners == index])
 
     @torch.no_grad()
-    def scores(self, features: Tensor) -> dict[str, Tensor]:
-        """Each head's scores [n, classes so far] for features [n, all segments, width]."""
-        scores = {}
+    def test(self, task: TaskData) -> None:
+        """Add each head's accuracy to its history."""
+        ids, k = task.test_ids, min(5, task.classes.stop)
+        ranked = {name: np.empty((len(ids), k), dtype=np.int64) for name in self.heads}
+        for start in range(0, len(ids), SCORING_CHUNK):
+            rows = slice(start, start + SCORING_CHUNK)
+            with self.clock("embed test images"):
+                queries = self.source.queries(ids[rows])
+            for name, scores in self.scores(queries):
+                ranked[name][rows] = scores.topk(k).indices.numpy(force=True)
+        for name, best in ranked.items():
+            self.histories[name].add(best, self.source.test_labels(ids), task.test_groups)
+
+    @torch.no_grad()
+    def scores(self, queries: Queries) -> Iterator[tuple[str, Tensor]]:
+        """Each head's name and its scores [n, classes so far], one head at a time."""
         for name, head in self.heads.items():
             with self.clock(f"score {name}"):
-                scores[name] = head.scores(features)
-        return scores
+                scores = head.scores(queries)
+            yield name, scores
+
+    def seconds(self) -> dict[str, float]:
+        return {phase: round(value, 3) for phase, value in self.clock.seconds.items()}
+
+    def stored_images(self) -> set[int]:
+        return self.source.rehearsed_images().union(*(head.stored_images() for head in self.heads.values()))
+
+    def summary(self, image_bytes: Mapping[int, int]) -> dict[str, dict[str, Any]]:
+        """Each head's entry in results.json, given the size of each stored image."""
+        entries = {}
+        for name, head in self.heads.items():
+            needed = head.needed_images()
+            size = sum(image_bytes[id_] for id_ in needed) if needed <= image_bytes.keys() else None
+            entries[name] = self.histories[name].summary() | head.facts() | {"stored_image_bytes": size}
+        return entries
+
+    @contextmanager
+    def _building(self, name: str) -> Iterator[None]:
+        try:
+            with self.clock(f"build {name}"):
+                yield
+        except NotRecorded as error:
+            raise UserError(f"{name} cannot be rescored: {error}") from None

@@ -1,35 +1,92 @@
-"""From a config's keys to a method's settings, without waiting for torch. A method is `models/<model_name>.py`."""
+"""Every method by name, and the way from a config's keys to its settings, which does not wait for torch."""
 
-import re
-from collections.abc import Mapping
+import ast
+from collections.abc import Iterator, Mapping
 from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from types import ModuleType
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from hcsoinn import models
 from hcsoinn.backbone.names import TINY
 from hcsoinn.models.engine.settings import Settings
+from hcsoinn.utils.config import code
+from hcsoinn.utils.config.defaults import with_earlier_defaults
 from hcsoinn.utils.data.names import is_feature_file
 from hcsoinn.utils.errors import UserError, suggest
+from hcsoinn.utils.storage.files import digest
 
 if TYPE_CHECKING:
     from hcsoinn.models.base import Learner
 
+
+class Method(NamedTuple):
+    """Two modules under models/, or twice the path of a user's file."""
+
+    settings: str
+    learner: str
+
+
+METHODS = {
+    "simplecil": Method("recipes.simplecil", "simplecil"),
+    "simplecil_knn": Method("simplecil_knn", "simplecil"),
+    "dualprompt": Method("recipes.dualprompt", "dualprompt"),
+    "coda_prompt": Method("recipes.coda_prompt", "coda_prompt"),
+    "aper_adapter": Method("recipes.aper_adapter", "aper_adapter"),
+    "aper_finetune": Method("recipes.aper_finetune", "aper_finetune"),
+    "aper_ssf": Method("recipes.aper_ssf", "aper_ssf"),
+    "aper_vpt": Method("recipes.aper_vpt", "aper_vpt"),
+    "ease": Method("recipes.ease", "ease"),
+    "sema": Method("recipes.sema", "sema"),
+    "cllora": Method("recipes.cllora", "cllora"),
+    "icarl": Method("recipes.icarl", "icarl"),
+    "der": Method("recipes.der", "der"),
+    "foster": Method("recipes.foster", "foster"),
+    "memo": Method("recipes.memo", "memo"),
+    # The paper's pairs: a baseline's learner, with settings that switch HC-SOINN on.
+    "simplecil_hcsoinn": Method("simplecil_hcsoinn", "simplecil"),
+    "dualprompt_hcsoinn": Method("dualprompt_hcsoinn", "dualprompt"),
+    "coda_hcsoinn": Method("coda_hcsoinn", "coda_prompt"),
+    "aper_hcsoinn": Method("aper_hcsoinn", "aper_adapter"),
+    "ease_hcsoinn": Method("recipes.ease_hcsoinn", "ease_hcsoinn"),
+    "sema_hcsoinn": Method("sema_hcsoinn", "sema"),
+    "cllora_hcsoinn": Method("cllora_hcsoinn", "cllora"),
+}
+SHARED = ("__init__", "base", "task", "training", "linear_head", "plan")  # the files of models/ that are no method
 PUBLISHED_NAMES = {"simplecil_hc_soinn": "simplecil_hcsoinn"}
 QUICK = {"backbone_type": TINY, "image_size": 96, "train_per_class": 8, "test_per_class": 4, "max_epochs": 1}
-DEFINITION = re.compile(rb"^(class )?(Settings|Learner)\b", re.MULTILINE)
+
+
+def unlisted_files() -> dict[str, Path]:
+    """The files that a user has put in models/, by name."""
+    files = {file.stem: file for folder in models.__path__ for file in sorted(Path(folder).glob("[!.]*.py"))}
+    return {name: file for name, file in files.items() if name not in METHODS and name not in SHARED}
 
 
 def method_names() -> list[str]:
-    """The files that define `Settings` or `Learner`. They are read, as most would import torch."""
-    files = sorted(file for folder in models.__path__ for file in Path(folder).glob("[!.]*.py"))
-    return [file.stem for file in files if file.stem not in ("base",) and DEFINITION.search(file.read_bytes())]
+    return [*METHODS, *unlisted_files()]
 
 
 def method_name(keys: Mapping[str, Any]) -> str:
-    name = str(keys.get("model_name", "")).lower()
-    return PUBLISHED_NAMES.get(name, name)
+    """A name in lower case, or the absolute path of a file."""
+    name = str(keys.get("model_name", ""))
+    if code.is_python_file(name):
+        return str(Path(name).expanduser().resolve())
+    return PUBLISHED_NAMES.get(name.lower(), name.lower())
+
+
+def find_method(name: str) -> Method:
+    if name in METHODS:
+        return METHODS[name]
+    if code.is_python_file(name):
+        if not Path(name).is_file():
+            raise UserError(f"model_name: {name} is not a file")
+        return Method(name, name)
+    if name in unlisted_files():
+        return Method(f"recipes.{name}" if find_spec(f"{models.__name__}.recipes.{name}") else name, name)
+    fault, known = f"no method is called {name!r}" if name else "missing", method_names()
+    raise UserError(f"model_name: {fault}{suggest(name, known) or f'; choose from {", ".join(known)}, or a .py file'}")
 
 
 def quick(keys: Mapping[str, Any]) -> dict[str, Any]:
@@ -39,26 +96,65 @@ def quick(keys: Mapping[str, Any]) -> dict[str, Any]:
 
 def make_settings(keys: Mapping[str, Any]) -> tuple[Settings, list[str]]:
     """The settings of the method that the keys name, and the keys that have no effect."""
-    name, known = method_name(keys), method_names()
-    if name not in known:
-        fault = f"no method is called {name!r}" if name else "missing"
-        raise UserError(f"model_name: {fault}{suggest(name, known) or '; choose from ' + ', '.join(known)}")
-    recipe = f"{models.__name__}.recipes.{name}"
-    home = import_module(recipe if find_spec(recipe) else f"{models.__name__}.{name}")
-    if not hasattr(home, "Settings"):
-        raise UserError(f"model_name: {home.__file__} defines no Settings")
-    settings, ignored = home.Settings.parse({**keys, "model_name": name})
+    name = method_name(keys)
+    home = _import(find_method(name).settings)
+    if not (isinstance(found := getattr(home, "Settings", None), type) and issubclass(found, Settings)):
+        raise UserError(f"model_name: {home.__file__} defines no Settings that extend those of hcsoinn")
+    settings, ignored = found.parse(with_earlier_defaults(keys) | {"model_name": name})
     if is_feature_file(settings.dataset) and settings.needs_vit:
         raise UserError(f"dataset: {name} trains on images, and {settings.dataset} holds features; use simplecil")
     return settings, ignored
 
 
 def learner_class(settings: Settings) -> type[Learner]:
-    """The method's own, or else that of the method whose settings it extends. With the plugin, `*_hcsoinn` is first."""
-    name, known = settings.model_name, method_names()
-    extended = [base.__module__.rpartition(".")[2] for base in type(settings).__mro__]
-    for each in [f"{name}_hcsoinn"] * settings.use_hc_soinn + [name, *extended]:
-        learner = each in known and getattr(import_module(f"{models.__name__}.{each}"), "Learner", None)
-        if learner and learner.__module__ != f"{models.__name__}.base":
-            return learner
-    raise UserError(f"model_name: models/{name}.py defines no Learner")
+    return _learner_of(settings.model_name)
+
+
+def code_digests(config: Mapping[str, Any]) -> dict[str, str]:
+    """Digests of the user's code behind `model_name` and `heads`. Comments and layout do not count."""
+    files = {key: [*map(Path, paths)] for key, paths in code.named_files(config).items()}
+    if own := unlisted_files().get(config.get("model_name", "")):
+        files["model_name"] = [own]
+    return {key: digest([*_sources(paths, set())]) for key, paths in files.items()}
+
+
+def _learner_of(name: str) -> type[Learner]:
+    """A user's file that has no Learner wraps the method whose Settings it extends."""
+    from hcsoinn.models.base import Learner
+
+    method = find_method(name)
+    home = _import(method.learner)
+    if getattr(home, "Learner", Learner) is not Learner:
+        return home.Learner
+    wrapped = _import(method.settings).Settings.__base__.__module__.rpartition(".")[2]
+    if wrapped == name or wrapped not in method_names():
+        raise UserError(f"model_name: {home.__file__} defines no Learner")
+    return _learner_of(wrapped)
+
+
+def _sources(paths: list[Path], seen: set[Path]) -> Iterator[str]:
+    """The code of these files, and that of the user's other files which they import."""
+    for path in paths:
+        if path not in seen:
+            seen.add(path)
+            tree = code.parse(path)
+            yield ast.unparse(tree)
+            yield from _sources([file for name in code.imported_names(tree) for file in _user_files(name, path)], seen)
+
+
+def _user_files(module: str, importer: Path) -> list[Path]:
+    """The user's file that an import means, if any: one beside the importing file, or an unlisted one in models/."""
+    parts = module.split(".")
+    if module.startswith(f"{models.__name__}."):
+        if parts[-1] not in unlisted_files():
+            return []
+        files = [unlisted_files()[parts[-1]].parent.joinpath(*parts[2:]).with_suffix(".py")]
+    elif parts[0] == "hcsoinn":
+        return []
+    else:
+        files = [importer.parent.joinpath(*parts).with_suffix(".py"), importer.parent.joinpath(*parts, "__init__.py")]
+    return [file for file in files if file.is_file()]
+
+
+def _import(home: str) -> ModuleType:
+    return code.import_file(home) if code.is_python_file(home) else import_module(f"{models.__name__}.{home}")

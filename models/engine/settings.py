@@ -5,13 +5,15 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import Field, PositiveInt, ValidationInfo, field_validator
 
-from hcsoinn.backbone.names import IN1K, resolve_checkpoint
+from hcsoinn.backbone.names import IN1K, IN21K, resolve_checkpoint
 from hcsoinn.models.heads.settings import HeadSettings
+from hcsoinn.utils.config.defaults import DEFAULTS_VERSION
 from hcsoinn.utils.config.devices import device_name
 from hcsoinn.utils.config.schema import Schema
 from hcsoinn.utils.data.names import PILOT_SETS, is_feature_file, resolve_dataset
 
-Seeds = Annotated[list[Annotated[int, Field(ge=0, lt=2**32)]], Field(min_length=1)]
+Seeds = Annotated[list[Annotated[int, Field(ge=0, lt=2**32)]], Field(min_length=1, max_length=1000)]
+USUAL_SIZE = 224  # pixels
 
 
 class ExperimentSettings(Schema):
@@ -30,6 +32,8 @@ class ExperimentSettings(Schema):
     device: list[str] | None = None
     prefix: str = ""
     print_forget: bool = False
+    record: Literal["auto", "all"] | bool = "auto"  # auto: unless it is large. all: every old training image too
+    defaults_version: Annotated[int, Field(ge=1, le=DEFAULTS_VERSION)] = DEFAULTS_VERSION
 
     # Each of these scales a run down, and its results say so.
     max_classes: PositiveInt | None = None
@@ -72,7 +76,16 @@ class ExperimentSettings(Schema):
     @field_validator("preprocessing")
     @classmethod
     def _preprocessing(cls, choice: str | None, others: ValidationInfo) -> str:
-        return choice or ("pilot" if others.data.get("dataset") in PILOT_SETS else "backbone")
+        """PILOT's transforms are the recipe of its own weights on its own data. Other weights lose by them."""
+        as_pilot = others.data.get("dataset") in PILOT_SETS and others.data.get("backbone_type") in (IN1K, IN21K)
+        return choice or ("pilot" if as_pilot else "backbone")
+
+    @field_validator("record", mode="before")
+    @classmethod
+    def _record(cls, choice: Any) -> Any:
+        if not isinstance(choice, bool) and choice not in ("auto", "all"):
+            raise ValueError("expected auto, true, false or all")
+        return choice
 
     @field_validator("seed", mode="before")
     @classmethod
@@ -87,8 +100,19 @@ class ExperimentSettings(Schema):
     @property
     def scaled_down(self) -> list[str]:
         """The limits that are set, as `key=value`."""
-        keys = ("max_classes", "train_per_class", "test_per_class", "max_epochs", "image_size")
+        keys = ["max_classes", "train_per_class", "test_per_class", "max_epochs"]
+        if self._has_small_images():
+            keys.append("image_size")
         return [f"{key}={getattr(self, key)}" for key in keys if getattr(self, key)]
+
+    def _has_small_images(self) -> bool:
+        """Weights that were trained on larger images, as DINOv2's were, are in ordinary use at the usual size."""
+        if self.image_size is None or self.image_size >= USUAL_SIZE or is_feature_file(self.dataset):
+            return False
+        import timm
+
+        trained: Any = timm.models.get_pretrained_cfg(self.backbone_type)
+        return self.image_size < trained.input_size[-1]
 
 
 class Settings(HeadSettings, ExperimentSettings):
@@ -99,5 +123,4 @@ class Settings(HeadSettings, ExperimentSettings):
 
     def caveats(self) -> list[str]:
         """Published faults that the config asks for by name. The results are marked with them."""
-        late = self.use_hc_soinn and self.hcsoinn_late_nodes
-        return ["hcsoinn_late_nodes: each task's own classes were scored without their nodes"] if late else []
+        return self.head_caveats()

@@ -50,3 +50,7 @@ class AperLearner(base.Learner):
 
     def space(self, task: int) -> range:
         return range(2)
+
+    @property
+    def drifts(self) -> bool:
+        return False

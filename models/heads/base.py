@@ -1,22 +1,37 @@
-"""What a head is. It turns features into classes, and never sees an image or influences training."""
+"""What a head is. It reads a feature source and gives classes. It never sees an image or influences training."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
-from itertools import chain
-from typing import Any, Protocol
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from importlib import import_module
+from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
-from hcsoinn.models.base import Classifier, Learner
-from hcsoinn.models.task import Task
-from hcsoinn.utils.classifiers.base import IncrementalClassifier
+from hcsoinn.models.engine.source import FeatureSource, Queries
+from hcsoinn.models.heads.settings import HeadSettings, HeadSpec
+from hcsoinn.utils.classifiers.ncm import NCM
+from hcsoinn.utils.errors import UserError
 from hcsoinn.utils.storage.state import State, count_bytes
 
 
-class Restorable(Classifier, Protocol):
-    def state(self) -> State: ...
-    def restore(self, state: State, /) -> Any: ...
+@dataclass
+class Shared:
+    """What the heads of one run have in common."""
+
+    heads: dict[str, Head] = field(default_factory=dict)  # those made so far
+    cache: dict[str, Any] = field(default_factory=dict)  # work that several of them would otherwise repeat
+
+
+def make_heads(source: FeatureSource, settings: HeadSettings) -> dict[str, Head]:
+    """The heads that a config asks for, under the names that they have in the results."""
+    shared = Shared()
+    for spec in settings.head_specs(source.own_heads[1:]):
+        module, _, name = spec.kind.home.partition(".")
+        shared.heads[spec.name] = getattr(import_module(f"{__package__}.{module}"), name)(source, spec, shared)
+    return shared.heads
 
 
 def space_name(space: range) -> str:
@@ -25,110 +40,130 @@ def space_name(space: range) -> str:
 
 
 class Head(ABC):
-    """In each task: `prepare`, and after training `follow` the drift, `add` the new classes and give `scores`."""
+    """In each task: `prepare`, and after training `follow` the drift, `add` the new images and give `scores`."""
 
-    reads_training_features = True
+    reads_training_images = True
+    reads_before_training = False  # whether `prepare` reads the task's images
+    images_per_class: float = 0  # the most that it stores
+    has_state = True  # if not, it can be rebuilt only from a record
 
-    def __init__(self, learner: Learner) -> None:
-        self.learner = learner
+    def __init__(self, source: FeatureSource, spec: HeadSpec, shared: Shared) -> None:
+        self.source, self.spec, self.settings, self.shared = source, spec, spec.settings, shared
 
-    @property
-    def device(self) -> torch.device:
-        return next(chain(self.learner.parameters(), self.learner.buffers())).device
+    def prepare(self, ids: np.ndarray) -> None:  # noqa: B027
+        """See the next task's images as they are before the learner grows and trains."""
 
-    def prepare(self, task: Task) -> None:  # noqa: B027
-        """See the task's features as they are before the learner grows and trains."""
-
-    def follow(self, task: Task) -> None:  # noqa: B027
+    def follow(self, ids: np.ndarray) -> None:  # noqa: B027
         """Move what is known of the old classes to where the learner now puts them."""
 
-    def add(self, task: Task) -> None:  # noqa: B027
-        """Learn the task's classes, or more images of an earlier task's."""
+    def add(self, task: int, ids: np.ndarray) -> None:  # noqa: B027
+        """Learn images whose classes were new in the given task, which may be an earlier one."""
 
     @abstractmethod
-    def scores(self, features: Tensor) -> Tensor:
-        """[n, all segments, width] → [n, classes so far]"""
+    def scores(self, queries: Queries) -> Tensor:
+        """[n, classes so far]"""
+
+    def segments_read(self, task: int, newest: int) -> Sequence[int]:
+        """Those that it reads for an image of one task, once the network has been through the newest."""
+        return self.source.space(task)
 
     def stored_images(self) -> set[int]:
         """The ids of the training images that the head will ask to have embedded again."""
         return set()
 
     def needed_images(self) -> set[int]:
-        """Those, and the ones that its learner rehearses."""
-        return self.stored_images() | self.learner.stored_images()
+        """Those, and the ones that the method rehearses."""
+        return self.stored_images() | self.source.rehearsed_images()
 
     def state(self) -> State:
         """All that the head has learned, between two tasks."""
         return {}
 
     def restore(self, state: State) -> None:  # noqa: B027
-        """Take up a `state`, in a fresh head whose learner has been through the same tasks and is on its device."""
+        """Take up a `state`, in a fresh head whose source has been through the same tasks."""
 
     def facts(self) -> dict[str, Any]:
         """What the results tell of the head, beside its accuracy."""
         return {"stored_images": len(self.needed_images()), "bytes": count_bytes(self.state())}
 
+    def labels(self, ids: np.ndarray) -> Tensor:
+        return torch.from_numpy(self.source.labels(ids)).to(self.source.device, torch.long)
+
 
 class OwnHead(Head):
     """A classifier of the method's own, which learns with the learner."""
 
-    reads_training_features = False
+    reads_training_images = False
 
-    def __init__(self, learner: Learner, classifier: Callable[[Tensor], Tensor]) -> None:
-        super().__init__(learner)
-        self.classifier = classifier
+    def __init__(self, source: FeatureSource, spec: HeadSpec, shared: Shared) -> None:
+        super().__init__(source, spec, shared)
+        self.classifier = spec.options.get("of", spec.type)
+        if self.classifier not in source.own_heads:
+            raise UserError(f"heads: this method has no {self.classifier}; its own are {', '.join(source.own_heads)}")
 
-    def scores(self, features: Tensor) -> Tensor:
-        return self.classifier(features)
+    def scores(self, queries: Queries) -> Tensor:
+        return queries.own_scores(self.classifier)
 
 
-class FeatureHead[C: Restorable](Head):
-    """A classifier for each of the learner's spaces: one in all for most methods, one a task for EASE and CL-LoRA."""
+class PerSpaceHead[Classifier](Head):
+    """A classifier for each space: one in all for most methods, and one for each task for EASE and CL-LoRA."""
 
-    def __init__(self, learner: Learner, make: Callable[[], C]) -> None:
-        super().__init__(learner)
-        self.make = make
-        self.classifiers: dict[range, C] = {}
+    def __init__(self, source: FeatureSource, spec: HeadSpec, shared: Shared) -> None:
+        super().__init__(source, spec, shared)
+        self.classifiers: dict[range, Classifier] = {}
 
-    def add(self, task: Task) -> None:
-        space = self.learner.space(task.index)
+    @abstractmethod
+    def make(self) -> Classifier: ...
+
+    @abstractmethod
+    def fit(self, space: range, features: Tensor, labels: Tensor) -> None:
+        """Add features [n, space × width] to the classifier of a space."""
+
+    @abstractmethod
+    def space_scores(self, space: range, features: Tensor) -> Tensor:
+        """[n, all segments, width] → [n, the classes of this space]"""
+
+    def add(self, task: int, ids: np.ndarray) -> None:
+        space = self.source.space(task)
         if space not in self.classifiers:
             self.classifiers[space] = self.make()
-        self.teach(self.classifiers[space], task.features(space).flatten(1), task.labels)
+        self.fit(space, self.source.features(ids, space).flatten(1), self.labels(ids))
 
-    def teach(self, classifier: C, features: Tensor, labels: Tensor) -> None:
-        classifier.partial_fit(features, labels)
-
-    def scores(self, features: Tensor) -> Tensor:
-        columns = [self.learner.head_scores(part, features, space) for space, part in self.classifiers.items()]
-        return torch.cat(columns, dim=1)
+    def scores(self, queries: Queries) -> Tensor:
+        return torch.cat([self.space_scores(space, queries.features) for space in self.classifiers], dim=1)
 
     def state(self) -> State:
-        return {"classifiers": {space_name(space): part.state() for space, part in self.classifiers.items()}}
+        parts: dict[range, Any] = self.classifiers
+        return {"classifiers": {space_name(space): part.state() for space, part in parts.items()}}
 
     def restore(self, state: State) -> None:
-        for space in dict.fromkeys(map(self.learner.space, range(len(self.learner.tasks)))):
-            self.classifiers[space] = part = self.make()
+        for space in dict.fromkeys(map(self.source.space, range(len(self.source.tasks)))):
+            part: Any = self.make()
             part.restore(state["classifiers"][space_name(space)])
             if isinstance(part, nn.Module):
-                part.to(self.device)
+                part.to(self.source.device)
+            self.classifiers[space] = part
 
 
-class RivalHead(Head):
-    """One classifier for all classes, in the first task's space: as published, the rivals adapt to that task alone."""
+class MeanHead(PerSpaceHead[NCM]):
+    """NCM: the cosine to each class's mean."""
 
-    def __init__(self, learner: Learner, classifier: IncrementalClassifier) -> None:
-        super().__init__(learner)
-        self.classifier = classifier
+    def make(self) -> NCM:
+        return NCM()
 
-    def add(self, task: Task) -> None:
-        self.classifier.partial_fit(task.features(self.learner.space(0)).flatten(1), task.labels)
+    def fit(self, space: range, features: Tensor, labels: Tensor) -> None:
+        self.classifiers[space].partial_fit(features, labels)
 
-    def scores(self, features: Tensor) -> Tensor:
-        return self.classifier.class_scores(features[:, self.learner.space(0)].flatten(1))
+    def space_scores(self, space: range, features: Tensor) -> Tensor:
+        return mean_scores(self.classifiers[space], self.source, space, features)
 
-    def state(self) -> State:
-        return {"classifier": self.classifier.state()}
 
-    def restore(self, state: State) -> None:
-        self.classifier.restore(state["classifier"]).to(self.device)
+def in_space(features: Tensor, space: range) -> Tensor:
+    """[n, all segments, width] → [n, space × width]"""
+    return features[:, space.start : space.stop].flatten(1)
+
+
+def mean_scores(means: NCM, source: FeatureSource, space: range, features: Tensor) -> Tensor:
+    if subspaces := source.subspaces():
+        return subspaces.match(features, means.means, means.classes, space)
+    return means.class_scores(in_space(features, space))

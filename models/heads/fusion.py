@@ -2,23 +2,26 @@
 
 from torch import Tensor
 
-from hcsoinn.models.heads.base import Head
+from hcsoinn.models.engine.source import FeatureSource, Queries
+from hcsoinn.models.heads.base import Head, Shared
+from hcsoinn.models.heads.settings import HeadSpec, fused_head
 
 
 class FusionHead(Head):
-    """a · softmax(S / T_hc) + b · softmax(FC / T_fc), where S is another head's dual-view score."""
+    """a · softmax(S / T_hc) + b · softmax(FC / T_fc), where S is the score of an earlier head."""
 
-    def __init__(self, topology: Head) -> None:
-        super().__init__(topology.learner)
-        self.topology = topology
+    def __init__(self, source: FeatureSource, spec: HeadSpec, shared: Shared) -> None:
+        super().__init__(source, spec, shared)
+        self.other = shared.heads[fused_head(spec, list(shared.heads))]
+        self.has_state = self.other.has_state
 
-    def scores(self, features: Tensor) -> Tensor:
-        settings = self.learner.settings
+    def scores(self, queries: Queries) -> Tensor:
+        settings = self.settings
         b = settings.hc_soinn_fc_fusion_b
         a = 1 - b if settings.hc_soinn_fc_fusion_a is None else settings.hc_soinn_fc_fusion_a
-        topology = self.topology.scores(features) / settings.hc_soinn_hc_calib_temp
-        own = self.learner.scores(features) / settings.hc_soinn_fc_calib_temp
-        return a * topology.softmax(1) + b * own.softmax(1)
+        other = self.other.scores(queries) / settings.hc_soinn_hc_calib_temp
+        own = queries.own_scores(self.source.own_heads[0]) / settings.hc_soinn_fc_calib_temp
+        return a * other.softmax(1) + b * own.softmax(1)
 
     def stored_images(self) -> set[int]:
-        return self.topology.stored_images()
+        return self.other.stored_images()

@@ -1,5 +1,6 @@
-"""HC-SOINN and STAR as heads of any learner. The mathematics is in utils/; this file only says when to call it."""
+"""HC-SOINN and STAR as heads. The mathematics is in utils/; this file only says when to call it."""
 
+import math
 from collections.abc import Collection
 from functools import partial
 from typing import Any
@@ -8,17 +9,17 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from hcsoinn.models.base import Learner
-from hcsoinn.models.engine.settings import Settings
-from hcsoinn.models.heads.base import FeatureHead, space_name
-from hcsoinn.models.task import Task
+from hcsoinn.models.engine.source import FeatureSource, Queries
+from hcsoinn.models.heads.base import PerSpaceHead, Shared, in_space, mean_scores, space_name
+from hcsoinn.models.heads.settings import HeadSettings, HeadSpec
+from hcsoinn.models.heads.subspaces import Subspaces
 from hcsoinn.utils.classifiers.ncm import NCM
 from hcsoinn.utils.hcsoinn import HCSOINN
 from hcsoinn.utils.star import STAR
 from hcsoinn.utils.storage.state import State
 
 
-def make_classifier(settings: Settings, whiten: bool = False) -> HCSOINN:
+def make_classifier(settings: HeadSettings, whiten: bool = False) -> HCSOINN:
     refined = settings.hcsoinn_use_soinn_refinement and settings.hcsoinn_soinn_max_iter > 0
     return HCSOINN(
         alpha=settings.hcsoinn_w_alpha if whiten else settings.hcsoinn_alpha,
@@ -40,42 +41,52 @@ def count_nodes(classifiers: Collection[HCSOINN]) -> dict[str, list[int]]:
 
 
 class NodeCache:
-    """Builds a task's nodes once for all the heads of a run. Its arrays never change, so heads share them."""
+    """Builds a task's nodes once for all heads that have the same settings for them. Nodes never change in place."""
 
-    def __init__(self, settings: Settings) -> None:
-        self.twin = make_classifier(settings)
-        self.samples: tuple[Tensor, Tensor] | None = None  # what the twin was fitted to
+    def __init__(self) -> None:
+        self.samples: tuple[Tensor, Tensor] | None = None
+        self.built: dict[str, HCSOINN] = {}  # from those samples, by their settings
 
-    def teach(self, classifier: HCSOINN, features: Tensor, labels: Tensor) -> None:
-        if not (self.samples and all(map(torch.equal, self.samples, (features, labels), strict=False))):
-            self.twin.fit(features, labels)
-            self.samples = features, labels
-        classifier.partial_fit_after(self.twin, features, labels)
+    @classmethod
+    def of(cls, shared: Shared) -> NodeCache:
+        return shared.cache.setdefault("nodes", cls())
+
+    def partial_fit(self, classifier: HCSOINN, features: Tensor, labels: Tensor) -> None:
+        if not (self.samples and all(map(torch.equal, self.samples, (features, labels), strict=True))):
+            self.samples, self.built = (features, labels), {}
+        settings = classifier.get_params() | {"alpha": None, "whiten": False}
+        if str(settings) not in self.built:
+            self.built[str(settings)] = HCSOINN(**settings).fit(features, labels)
+        classifier.partial_fit_after(self.built[str(settings)], features, labels)
 
 
-class TopologyHead(FeatureHead[HCSOINN]):
+class TopologyHead(PerSpaceHead[HCSOINN]):
     """HC-SOINN. A class's nodes stay where its own task left them."""
 
-    def __init__(self, learner: Learner, builder: NodeCache) -> None:
-        super().__init__(learner, partial(make_classifier, learner.settings))
-        self.builder = builder
-        self.newest: NCM | None = None
+    def __init__(self, source: FeatureSource, spec: HeadSpec, shared: Shared) -> None:
+        super().__init__(source, spec, shared)
+        self.newest: NCM | None = None  # with hcsoinn_late_nodes, the means of the newest task's classes
 
-    def teach(self, classifier: HCSOINN, features: Tensor, labels: Tensor) -> None:
-        self.builder.teach(classifier, features, labels)
+    def make(self) -> HCSOINN:
+        return make_classifier(self.settings)
 
-    def add(self, task: Task) -> None:
-        super().add(task)
-        if self.learner.settings.hcsoinn_late_nodes and task.index == len(self.learner.tasks) - 1:
-            if self.newest is None or self.newest.classes[0] < self.learner.tasks[-1].start:
+    def fit(self, space: range, features: Tensor, labels: Tensor) -> None:
+        NodeCache.of(self.shared).partial_fit(self.classifiers[space], features, labels)
+        if self.settings.hcsoinn_late_nodes and labels[0] >= (first := self.source.tasks[-1].start):
+            if self.newest is None or self.newest.classes[0] < first:
                 self.newest = NCM()
-            self.newest.partial_fit(task.features(self.learner.space(task.index)).flatten(1), task.labels)
+            self.newest.partial_fit(features, labels)
 
-    def scores(self, features: Tensor) -> Tensor:
-        scores = super().scores(features)
+    def space_scores(self, space: range, features: Tensor) -> Tensor:
+        if subspaces := self.source.subspaces():
+            return self._subspace_scores(subspaces, space, features)
+        return self.classifiers[space].class_scores(in_space(features, space))
+
+    def scores(self, queries: Queries) -> Tensor:
+        scores = super().scores(queries)
         if self.newest is not None:  # as the published SimpleCIL and EASE, which evaluate before they build the nodes
-            space = self.learner.space(len(self.learner.tasks) - 1)
-            scores[:, self.newest.classes] = self.learner.head_scores(self.newest, features, space)
+            space = self.source.space(len(self.source.tasks) - 1)
+            scores[:, self.newest.classes] = mean_scores(self.newest, self.source, space, queries.features)
         return scores
 
     def state(self) -> State:
@@ -84,29 +95,42 @@ class TopologyHead(FeatureHead[HCSOINN]):
     def restore(self, state: State) -> None:
         super().restore(state)
         if "newest" in state:
-            self.newest = NCM().restore(state["newest"]).to(self.device)
+            self.newest = NCM().restore(state["newest"]).to(self.source.device)
 
     def facts(self) -> dict[str, Any]:
         return super().facts() | count_nodes(self.classifiers.values())
+
+    def _subspace_scores(self, subspaces: Subspaces, space: range, features: Tensor) -> Tensor:
+        """Eq. 7 with EASE's weighted sum in place of both cosines, so that α = 1 is EASE itself."""
+        classifier = self.classifiers[space]
+        counts = classifier.n_nodes_.tolist()
+        labels = torch.tensor([*classifier.classes_, *classifier.classes_.repeat(counts)], device=features.device)
+        # The nodes are taken at the scale of the synthetic prototypes that will extend them.
+        nodes = classifier.nodes_ * np.linalg.norm(classifier.raw_nodes_, axis=1, keepdims=True)
+        vectors = torch.cat([features.new_tensor(classifier.means_), features.new_tensor(nodes)])
+        to_mean, *to_nodes = subspaces.match(features, vectors, labels, space).split([len(counts), *counts], dim=1)
+        to_nearest = torch.stack([own.amax(1) for own in to_nodes], dim=1)
+        return torch.lerp(to_nearest, to_mean, self.settings.hcsoinn_alpha)
 
 
 class AlignedHead(TopologyHead):
     """HC-SOINN+STAR: the same nodes, each moved along with one stored training image. Anchors are image ids."""
 
-    def __init__(self, learner: Learner, builder: NodeCache) -> None:
-        super().__init__(learner, builder)
+    def __init__(self, source: FeatureSource, spec: HeadSpec, shared: Shared) -> None:
+        super().__init__(source, spec, shared)
         self.aligners: dict[range, STAR] = {}
+        self.images_per_class = self.settings.hcsoinn_max_proto_per_class or math.inf
 
-    def follow(self, task: Task) -> None:
+    def follow(self, ids: np.ndarray) -> None:
         for space, star in self.aligners.items():
-            star.align(partial(_embed_anchors, task, space), batch_size=None)
+            star.align(partial(self._embed, space), batch_size=None)
 
-    def add(self, task: Task) -> None:
-        super().add(task)
-        space = self.learner.space(task.index)
+    def add(self, task: int, ids: np.ndarray) -> None:
+        super().add(task, ids)
+        space = self.source.space(task)
         if space not in self.aligners:
-            self.aligners[space] = STAR(self.classifiers[space], self.learner.settings.star_lambda)
-        self.aligners[space].select(task.features(space).flatten(1), task.labels, task.ids)
+            self.aligners[space] = STAR(self.classifiers[space], self.settings.star_lambda)
+        self.aligners[space].select(self._embed(space, ids), self.labels(ids), ids)
 
     def stored_images(self) -> set[int]:
         return {int(id_) for star in self.aligners.values() for id_ in star.anchors}
@@ -117,9 +141,8 @@ class AlignedHead(TopologyHead):
     def restore(self, state: State) -> None:
         super().restore(state)
         for space, part in self.classifiers.items():
-            self.aligners[space] = STAR(part, self.learner.settings.star_lambda)
+            self.aligners[space] = STAR(part, self.settings.star_lambda)
             self.aligners[space].restore(state["aligners"][space_name(space)])
 
-
-def _embed_anchors(task: Task, space: range, ids: list[int]) -> Tensor:
-    return task.embed(np.array(ids), space).flatten(1)
+    def _embed(self, space: range, ids: Collection[int]) -> Tensor:
+        return self.source.features(np.array(ids), space).flatten(1)

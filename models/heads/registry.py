@@ -1,48 +1,47 @@
-"""The heads that a config asks for, under the names that they have in the results."""
+"""Every head by name, with its options. A head's code is imported only when the head is made."""
 
-from hcsoinn.models.base import Learner
-from hcsoinn.models.heads.base import FeatureHead, Head, OwnHead, RivalHead
-from hcsoinn.models.heads.fusion import FusionHead
-from hcsoinn.models.heads.neighbours import NeighbourHead, UpperBoundHead
-from hcsoinn.models.heads.plugin import AlignedHead, NodeCache, TopologyHead
-from hcsoinn.models.heads.whitened import WhitenedHead
-from hcsoinn.utils.classifiers.base import IncrementalClassifier
-from hcsoinn.utils.classifiers.fecam import FeCAM
-from hcsoinn.utils.classifiers.ncm import NCM
-from hcsoinn.utils.classifiers.ranpac import RanPAC
-from hcsoinn.utils.classifiers.slda import SLDA
-
-RIVALS: dict[str, type[IncrementalClassifier]] = {"RanPAC": RanPAC, "SLDA": SLDA, "FeCAM": FeCAM}
+from collections.abc import Mapping
+from typing import NamedTuple
 
 
-def make_heads(learner: Learner) -> dict[str, Head]:
-    settings = learner.settings
-    heads: dict[str, Head] = {}
-    if settings.own_head:
-        own = {settings.own_head: learner.scores} | learner.other_classifiers()
-        heads |= {name: OwnHead(learner, classifier) for name, classifier in own.items()}
-    if settings.use_ncm:
-        heads["NCM"] = FeatureHead(learner, NCM)
-    if settings.use_hc_soinn:
-        heads |= _topology_heads(learner)
-    if settings.use_knn:
-        heads["KNN"] = NeighbourHead(learner)
-    if settings.knn_upperbound:
-        heads["KNN-upperbound"] = UpperBoundHead(learner)
-    return heads | {name: RivalHead(learner, RIVALS[name]()) for name in settings.rivals}
+class HeadType(NamedTuple):
+    home: str  # its module in this folder, and its class
+    options: Mapping[str, str] = {}  # what an item of `heads` may set, and the config key that gives its default
+    free_options: tuple[str, ...] = ()  # options with no config key
 
 
-def _topology_heads(learner: Learner) -> dict[str, Head]:
-    settings, builder = learner.settings, NodeCache(learner.settings)
-    heads: dict[str, Head] = {}
-    if settings.use_paper_head:
-        heads["HC-SOINN"] = TopologyHead(learner, builder)
-        if settings.use_feature_alignment:
-            heads["HC-SOINN+STAR"] = AlignedHead(learner, builder)
-    if settings.use_hc_soinn_fc_fusion:
-        heads["Fusion"] = FusionHead(heads.get("HC-SOINN+STAR", heads["HC-SOINN"]))
-    if settings.use_whitening:
-        heads["HC-SOINN-W"] = WhitenedHead(learner, builder)
-        if settings.use_feature_alignment:
-            heads["HC-SOINN-W+STAR"] = WhitenedHead(learner, builder, settings.star_anchors_per_class)
-    return heads
+NODES = {
+    "k_init": "hcsoinn_max_proto_per_class",
+    "linkage": "hcsoinn_linkage",
+    "refine": "hcsoinn_use_soinn_refinement",
+    "refinement": "hcsoinn_refinement",
+    "age_max": "hcsoinn_soinn_ad",
+    "passes": "hcsoinn_soinn_max_iter",
+    "prune_degree": "hcsoinn_soinn_max_degree_for_removal",
+}
+PAPER = NODES | {"alpha": "hcsoinn_alpha", "late_nodes": "hcsoinn_late_nodes"}
+WHITENED = NODES | {"alpha": "hcsoinn_w_alpha", "features": "hcsoinn_w_features"}
+FUSION = {
+    "a": "hc_soinn_fc_fusion_a",
+    "b": "hc_soinn_fc_fusion_b",
+    "temperature": "hc_soinn_hc_calib_temp",
+    "fc_temperature": "hc_soinn_fc_calib_temp",
+}
+NEIGHBOURS = {"k": "knn_k", "metric": "knn_metric", "use_all": "knn_use_all"}
+
+OWN = HeadType("base.OwnHead", free_options=("of",))  # a classifier of the method's own
+FILE = HeadType("user.UserHead")
+HEADS = {
+    **dict.fromkeys(("FC", "KAC", "NME", "FC-student"), OWN),
+    "NCM": HeadType("base.MeanHead"),
+    "HC-SOINN": HeadType("plugin.TopologyHead", PAPER),
+    "HC-SOINN+STAR": HeadType("plugin.AlignedHead", PAPER | {"lam": "star_lambda"}),
+    "HC-SOINN-W": HeadType("whitened.WhitenedHead", WHITENED),
+    "HC-SOINN-W+STAR": HeadType("whitened.AnchoredHead", WHITENED | {"anchors_per_class": "star_anchors_per_class"}),
+    "Fusion": HeadType("fusion.FusionHead", FUSION, free_options=("of",)),
+    "KNN": HeadType("rivals.NeighbourHead", NEIGHBOURS),
+    "KNN-upperbound": HeadType("rivals.UpperBoundHead", NEIGHBOURS),
+    "RanPAC": HeadType("rivals.RanPACHead"),
+    "SLDA": HeadType("rivals.SLDAHead"),
+    "FeCAM": HeadType("rivals.FeCAMHead"),
+}

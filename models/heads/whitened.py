@@ -1,55 +1,72 @@
-"""HC-SOINN-W as a head of any learner. The mathematics is in utils/; this file only says when to call it."""
+"""HC-SOINN-W as a head. The mathematics is in utils/; this file only says when to call it."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 from torch import Tensor
 
-from hcsoinn.models.base import Learner
-from hcsoinn.models.heads.base import Head
+from hcsoinn.models.engine.source import FeatureSource, Queries
+from hcsoinn.models.heads.base import Head, Shared
 from hcsoinn.models.heads.plugin import NodeCache, count_nodes, make_classifier
-from hcsoinn.models.task import Task
+from hcsoinn.models.heads.settings import HeadSpec
+from hcsoinn.utils.errors import UserError
 from hcsoinn.utils.herding import herd
 from hcsoinn.utils.storage.state import State, as_array
+from hcsoinn.utils.topology.metric import WIDEST
 
 
 class WhitenedHead(Head):
-    """HC-SOINN-W, and with a budget of anchors for each class, HC-SOINN-W+STAR.
+    """HC-SOINN-W. It sees the mean of the segments that describe any class, so all classes share one metric.
 
-    It sees the mean of the learner's segments, so a new segment is one more drift, and all classes share one metric.
+    A new segment is then one more drift, which transport follows like any other.
     """
 
-    def __init__(self, learner: Learner, builder: NodeCache, budget: int = 0) -> None:
-        super().__init__(learner)
-        self.classifier = make_classifier(learner.settings, whiten=True)
-        self.builder = builder
-        self.budget = budget
+    reads_before_training = True
+
+    def __init__(self, source: FeatureSource, spec: HeadSpec, shared: Shared) -> None:
+        super().__init__(source, spec, shared)
+        self.classifier = make_classifier(self.settings, whiten=True)
         self.anchors: dict[int, np.ndarray] = {}  # label → image ids
         self.before: Tensor | None = None  # the features of `_drift_samples`, from `prepare` until `follow`
-        self.stamp: list[int] = []  # and the versions of their segments
+        self.versions_before: dict[int, int] = {}
+        self.concatenates = self.settings.hcsoinn_w_features == "concat"
+        if self.concatenates and source.space(0) != source.space(source.n_tasks - 1):
+            raise UserError(f"hcsoinn_w_features: {spec.name} cannot concat segments that grow in number; use mean")
+        width = source.width * (len(source.space(0)) if self.concatenates else 1)
+        if width > WIDEST:
+            raise UserError(
+                f"{spec.name} takes features up to {WIDEST} wide, and these are {width}; set use_whitening=false"
+            )
 
-    def prepare(self, task: Task) -> None:
-        """Where training then changes nothing, the embedder still holds these features, and no pass is added."""
-        if self.learner.tasks:
-            self.before, self.stamp = self._embed(task, self._drift_samples(task)[0]), self._versions()
+    def prepare(self, ids: np.ndarray) -> None:
+        """Where training then changes nothing, the source still holds these features, and no pass is added."""
+        if self.source.tasks:
+            self.before, self.versions_before = self._embed(self._drift_samples(ids)), self._versions()
 
-    def follow(self, task: Task) -> None:
+    def follow(self, ids: np.ndarray) -> None:
         before, self.before = self.before, None
-        if before is not None and self._versions() != self.stamp:
-            ids, labels = self._drift_samples(task)
-            self.classifier.transport(before, self._embed(task, ids), labels)
+        if before is not None and self._versions() != self.versions_before:
+            samples = self._drift_samples(ids)
+            self.classifier.transport(before, self._embed(samples), self.source.labels(samples))
 
-    def add(self, task: Task) -> None:
-        labels = task.labels.cpu().numpy()
-        self.builder.teach(self.classifier, self._embed(task, task.ids), task.labels)
-        for label in np.unique(labels).tolist() if self.budget else ():
-            ids = np.concatenate([self.anchors.get(label, task.ids[:0]), task.ids[labels == label]])
-            features = self._embed(task, ids)
-            mean = features.new_tensor(self.classifier.manifold(label).mean)
-            self.anchors[label] = ids[herd(features, mean, self.budget)]
+    def add(self, task: int, ids: np.ndarray) -> None:
+        NodeCache.of(self.shared).partial_fit(self.classifier, self._embed(ids), self.labels(ids))
 
-    def scores(self, features: Tensor) -> Tensor:
-        return self.classifier.class_scores(features.mean(dim=1))
+    def scores(self, queries: Queries) -> Tensor:
+        return self.classifier.class_scores(self.combine(queries.features[:, self.segments]))
+
+    def segments_read(self, task: int, newest: int) -> Sequence[int]:
+        first = 0 if self.settings.hcsoinn_w_features == "mean_of_all" else self.source.space(0).start
+        return range(first, self.source.space(newest).stop)
+
+    @property
+    def segments(self) -> Sequence[int]:
+        return self.segments_read(0, len(self.source.tasks) - 1)
+
+    def combine(self, features: Tensor) -> Tensor:
+        """From [n, its segments, width] to the one vector that the classifier sees for each image."""
+        return features.flatten(1) if self.concatenates else features.mean(dim=1)
 
     def stored_images(self) -> set[int]:
         return {id_ for ids in self.anchors.values() for id_ in ids.tolist()}
@@ -66,13 +83,29 @@ class WhitenedHead(Head):
     def facts(self) -> dict[str, Any]:
         return super().facts() | count_nodes([self.classifier])
 
-    def _drift_samples(self, task: Task) -> tuple[np.ndarray, np.ndarray]:
-        """The ids and labels of the images that show the drift: the task's own, and the anchors."""
-        labels = [np.full(len(ids), label) for label, ids in self.anchors.items()]
-        return np.concatenate([task.ids, *self.anchors.values()]), np.concatenate([task.labels.cpu().numpy(), *labels])
+    def _drift_samples(self, ids: np.ndarray) -> np.ndarray:
+        """The images that show the drift: the task's own, and the anchors."""
+        return np.concatenate([ids, *self.anchors.values()])
 
-    def _embed(self, task: Task, ids: np.ndarray) -> Tensor:
-        return task.embed(ids, self.learner.segments).mean(dim=1)
+    def _embed(self, ids: np.ndarray) -> Tensor:
+        return self.combine(self.source.features(ids, self.segments))
 
-    def _versions(self) -> list[int]:
-        return [self.learner.versions[segment] for segment in self.learner.segments]
+    def _versions(self) -> dict[int, int]:
+        return {segment: self.source.versions[segment] for segment in self.segments}
+
+
+class AnchoredHead(WhitenedHead):
+    """HC-SOINN-W+STAR: a few stored images of each class, chosen by herding, join those that show the drift."""
+
+    def __init__(self, source: FeatureSource, spec: HeadSpec, shared: Shared) -> None:
+        super().__init__(source, spec, shared)
+        self.images_per_class = self.settings.star_anchors_per_class
+
+    def add(self, task: int, ids: np.ndarray) -> None:
+        super().add(task, ids)
+        labels = self.source.labels(ids)
+        for label in np.unique(labels).tolist():
+            candidates = np.concatenate([self.anchors.get(label, ids[:0]), ids[labels == label]])
+            features = self._embed(candidates)
+            mean = features.new_tensor(self.classifier.manifold(label).mean)
+            self.anchors[label] = candidates[herd(features, mean, self.settings.star_anchors_per_class)]

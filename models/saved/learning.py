@@ -14,6 +14,7 @@ from hcsoinn.models.saved.model import Model, rebuild, saved_settings
 from hcsoinn.utils.data.dataset import Split
 from hcsoinn.utils.data.images import check_images, open_image
 from hcsoinn.utils.data.labelled import as_split, read_labelled
+from hcsoinn.utils.data.tasks import TaskData
 from hcsoinn.utils.errors import UserError
 from hcsoinn.utils.machine import Machine
 from hcsoinn.utils.report.log import log
@@ -103,13 +104,16 @@ class Lesson:
     def _learn(self, model: Model, new: Split, classes: range) -> Split:
         """The new classes first, so that the known ones' images meet the network as it will be."""
         images, pipeline = model.embedder(model.index.followed_by(new)), model.pipeline
-        if len(classes) == 1 and isinstance(self.settings, TrainingSettings) and not pipeline.learner.stored_images():
+        pipeline.source.train = images
+        if len(classes) == 1 and isinstance(self.settings, TrainingSettings) and not model.learner.stored_images():
             log.warning("A method trains by telling a call's new classes apart, and this call has only one.")
         if classes:
-            pipeline.learn(classes, images)
+            nothing = np.empty(0, dtype=np.int64)
+            pipeline.learn(TaskData(classes, images.loader.split.ids_of(classes), nothing, nothing))
         more = len(model.index) + np.flatnonzero(new.labels < classes.start)
-        pipeline.revisit(more, images)
-        if len(more) and model.head == self.settings.own_head and not pipeline.learner.remembers:
+        pipeline.source.remember(more)  # nothing trains on them, as that would undo the tasks since
+        pipeline.add(more)
+        if len(more) and model.head == self.settings.own_head and not model.learner.remembers:
             log.warning(
                 f"{model.head} learns only by training, so more images of known classes change only other heads."
             )

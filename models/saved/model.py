@@ -14,10 +14,13 @@ from torch import Tensor
 from hcsoinn.convs.extractor import Extractor
 from hcsoinn.models.engine import factory
 from hcsoinn.models.engine.embedding import BATCH_SIZE, Embedder
+from hcsoinn.models.engine.live import LiveSource
 from hcsoinn.models.engine.pipeline import Pipeline
 from hcsoinn.models.engine.registry import make_settings, method_name
 from hcsoinn.models.engine.settings import Settings
 from hcsoinn.models.task import Batch
+from hcsoinn.utils.config.code import check_named_again, named_files
+from hcsoinn.utils.config.defaults import stored_config
 from hcsoinn.utils.data.dataset import Split
 from hcsoinn.utils.data.images import as_viewed, in_threads, open_image
 from hcsoinn.utils.data.loader import Loader
@@ -26,7 +29,8 @@ from hcsoinn.utils.errors import UserError, first_line
 from hcsoinn.utils.machine import Machine
 from hcsoinn.utils.report.log import log
 from hcsoinn.utils.storage import model_folder
-from hcsoinn.utils.storage.run_folder import differences
+from hcsoinn.utils.storage.identity import differences
+from hcsoinn.utils.storage.parts import write_part
 
 Source = str | os.PathLike | Image.Image
 
@@ -42,7 +46,8 @@ class Model:
     ) -> None:
         learner = factory.make_learner(settings, backbone, planned_tasks, settings.seed[0])
         self.folder, self.machine = folder, machine
-        self.pipeline = Pipeline(learner, settings.seed[0], machine.device)
+        self.pipeline = Pipeline(LiveSource(learner, settings.seed[0], machine.device), settings)
+        self.learner = learner
         self.preprocessing = factory.make_preprocessing(learner)
         self.head = next(name for name in (*BEST_HEADS, *self.pipeline.heads) if name in self.pipeline.heads)
         self.classes: list[str] = []
@@ -69,7 +74,7 @@ class Model:
             except UserError as error:
                 return error
 
-        images, size = iter(images), self.pipeline.learner.embed_batch_size or BATCH_SIZE[self.machine.device.type]
+        images, size = iter(images), self.learner.embed_batch_size or BATCH_SIZE[self.machine.device.type]
         while batch := list(islice(images, size)):
             for image in batch:
                 if isinstance(image, Image.Image):
@@ -81,19 +86,20 @@ class Model:
                 yield image, next(rows) if isinstance(each, Tensor) else each
 
     def embedder(self, split: Split) -> Embedder:
-        return Embedder(self.pipeline.learner, Loader(split, self.preprocessing, self.machine))
+        return Embedder(self.learner, Loader(split, self.preprocessing, self.machine))
 
     def save(self, images: Split, run: dict[str, Any] | None = None) -> None:
         """Replace the model in the folder, which the caller has claimed. `images` are those of the ledger."""
-        learner, states = self.pipeline.learner, self.pipeline.state() | {"ledger": self.index.state()}
+        learner, heads = self.learner, {name: head.state() for name, head in self.pipeline.heads.items()}
+        states = {"learner": self.pipeline.source.state(), "heads": heads, "ledger": self.index.state()}
         albums = self._plan_albums()
         try:
-            parts = {name: model_folder.write_part(self.folder, name, state) for name, state in states.items()}
+            parts = {name: write_part(self.folder, name, state) for name, state in states.items()}
             for name, ids in albums.items():
                 if self.manifest and ids == self._albums.get(name):
                     parts[name] = self.manifest.parts[name]
                 elif self.preprocessing:  # features are not stored: their run has them
-                    parts[name] = model_folder.write_part(self.folder, name, album(images, ids, self.preprocessing))
+                    parts[name] = write_part(self.folder, name, album(images, ids, self.preprocessing))
             manifest = model_folder.Manifest(
                 classes=self.classes,
                 task_sizes=[len(classes) for classes in learner.tasks],
@@ -111,7 +117,7 @@ class Model:
 
     def restore(self, saved: model_folder.Saved) -> None:
         """Become the saved model, which has the same settings."""
-        manifest, learner = saved.manifest, self.pipeline.learner
+        manifest, learner = saved.manifest, self.learner
         if manifest.backbone != learner.backbone.fingerprint():
             source = learner.settings.backbone_weights or learner.settings.backbone_type
             raise UserError(f"{saved.folder} was learned with other weights than those of {source}")
@@ -125,7 +131,10 @@ class Model:
             self.index = SampleIndex.restored(saved.parts["ledger"], albums.values())
             if self.index.labels.max() + 1 != len(manifest.classes):
                 raise ValueError("it has learned another number of classes")
-            self.pipeline.restore(tasks, saved.parts)
+            self.pipeline.source.restore(tasks, saved.parts["learner"])
+            for name, head in self.pipeline.heads.items():
+                if head.has_state:
+                    head.restore(saved.parts["heads"][name])
             if manifest.preprocessing and not self.pipeline.stored_images() <= self.index.pixels.keys():
                 raise ValueError("some of its stored images are missing")
         except (KeyError, ValueError, RuntimeError) as error:
@@ -141,7 +150,7 @@ class Model:
 
     def _plan_albums(self) -> dict[str, list[int]]:
         """The stored images by the task of their class, so that a save writes only those of the tasks that changed."""
-        ids, stops = sorted(self.pipeline.stored_images()), [classes.stop for classes in self.pipeline.learner.tasks]
+        ids, stops = sorted(self.pipeline.stored_images()), [classes.stop for classes in self.learner.tasks]
         albums: dict[str, list[int]] = {}
         for id_, task in zip(ids, np.searchsorted(stops, self.index.labels[ids], side="right"), strict=True):
             albums.setdefault(f"images{task}", []).append(id_)
@@ -155,24 +164,28 @@ class Model:
 
     @torch.no_grad()
     def _score(self, images: Tensor) -> np.ndarray:
-        learner, unknown = self.pipeline.learner, torch.full((len(images),), -1, device=images.device)
+        learner, unknown = self.learner, torch.full((len(images),), -1, device=images.device)
         features = learner.embed(Batch(images, unknown, learner.backbone), learner.segments)
-        return self.pipeline.heads[self.head].scores(features).float().numpy(force=True)
+        return (
+            self.pipeline.heads[self.head].scores(self.pipeline.source.as_queries(features)).float().numpy(force=True)
+        )
 
 
 def saved_settings(saved: model_folder.Saved, keys: Mapping[str, Any]) -> tuple[Settings, list[str]]:
     """The settings of a model of images, and the keys that have no effect. Keys may repeat them, or be movable."""
-    config = saved.manifest.config
+    config = stored_config(saved.manifest.config)
+    check_named_again(config, keys, saved.folder)
     if saved.manifest.preprocessing is None:
         raise UserError(f"{saved.folder} was learned from a feature file, so it has no backbone to read images with")
+    own_code = {key: keys[key] for key in named_files(config)}  # the files may have moved
     try:
-        before = make_settings(config)[0].model_dump()
+        before = make_settings(config | own_code)[0].model_dump()
     except UserError as error:
         raise UserError(f"{saved.folder / model_folder.MANIFEST}: {error}") from None
     changed = "model_name"
     if method_name(config | dict(keys)) == before["model_name"]:
         settings, ignored = make_settings(config | dict(keys))
-        changed = differences(before, settings.model_dump() | {key: before[key] for key in MOVABLE})
+        changed = ", ".join(differences(before, settings.model_dump() | {key: before[key] for key in MOVABLE}))
     if changed:
         raise UserError(f"{saved.folder} keeps the settings that it was made with, and these differ in {changed}")
     return settings, ignored
@@ -182,6 +195,11 @@ def rebuild(saved: model_folder.Saved, settings: Settings, machine: Machine) -> 
     backbone = factory.make_backbone(settings, machine)
     model = Model(saved.folder, settings, backbone, machine, saved.manifest.planned_tasks)
     model.restore(saved)
+    model.pipeline.heads = {name: head for name, head in model.pipeline.heads.items() if head.has_state}
+    if not model.pipeline.heads:
+        raise UserError(f"{saved.folder} holds no head, as those of its run have no state and restore")
+    if model.head not in model.pipeline.heads:
+        model.head = next(iter(model.pipeline.heads))
     return model
 
 

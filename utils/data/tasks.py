@@ -1,11 +1,33 @@
-"""PILOT's class order and task sizes."""
+"""How a data set is cut into tasks: PILOT's class order and task sizes."""
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from hcsoinn.utils.data.dataset import Dataset, Split
 from hcsoinn.utils.errors import UserError
+
+
+@dataclass(frozen=True)
+class TaskData:
+    """What one task brings, and what is tested after it. None of these follows from another."""
+
+    classes: range  # the new labels; all lower ones are known
+    train_ids: np.ndarray  # of new classes or known ones
+    test_ids: np.ndarray
+    test_groups: np.ndarray  # for each test image, the task that it counts for in the accuracy matrix
+
+
+def class_incremental(data: Dataset, tasks: list[range]) -> list[TaskData]:
+    """A task brings every training image of its new classes, and all classes so far are tested after it."""
+    groups = task_of(data.test.labels, tasks)
+    tested = [data.test.ids_of(range(classes.stop)) for classes in tasks]
+    return [TaskData(own, data.train.ids_of(own), ids, groups[ids]) for own, ids in zip(tasks, tested, strict=True)]
+
+
+def task_of(labels: np.ndarray, tasks: list[range]) -> np.ndarray:
+    """The task in which each label was new."""
+    return np.searchsorted([classes.stop for classes in tasks], labels, side="right")
 
 
 def class_order(n_classes: int, seed: int, shuffle: bool) -> np.ndarray:

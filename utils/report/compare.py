@@ -13,8 +13,7 @@ from hcsoinn.utils.report.log import log
 from hcsoinn.utils.report.tables import Number, Table
 from hcsoinn.utils.storage import run_folder
 from hcsoinn.utils.storage.files import digest
-
-PARTS = {"config", "digests", "data", "scaled_down", "notes", "heads"}  # of a results file, those that are read here
+from hcsoinn.utils.storage.identity import Description, differences
 
 
 def compare_runs(run_dirs: Sequence[Path], output: Path | None = None) -> None:
@@ -48,9 +47,7 @@ def group_seeds(paths: Sequence[Path]) -> list[list[EasyDict]]:
     experiments: dict[str, dict[int, EasyDict]] = defaultdict(dict)
     for path in paths:
         run = run_folder.read_results(path)
-        if missing := PARTS - run.keys():
-            raise UserError(f"{path}: a damaged results file, without {', '.join(sorted(missing))}")
-        seeds = experiments[digest([run_folder.identity(run.config, run.digests), list(run.heads)])]
+        seeds = experiments[digest([Description(run.config, run.digests).identity(), list(run.heads)])]
         if seeds.setdefault(run.config.seed[0], run) is not run:
             log.info(f"Left out {path}, which repeats seed {run.config.seed[0]} of an earlier run.")
     return [list(seeds.values()) for seeds in experiments.values()]
@@ -59,13 +56,13 @@ def group_seeds(paths: Sequence[Path]) -> list[list[EasyDict]]:
 def titles(runs: Sequence[EasyDict]) -> list[str]:
     """Each experiment's method and data set, and the keys that tell it from its namesakes."""
     names = [plots.describe(run) for run in runs]
-    keys = [run_folder.identity(run.config, run.digests) for run in runs]
+    keys = [Description(run.config, run.digests).identity() for run in runs]
     found: list[str] = []
     for name, own in zip(names, keys, strict=True):
         namesakes = [other for other_name, other in zip(names, keys, strict=True) if other_name == name]
-        differing = [key for key in own if any(other.get(key) != own[key] for other in namesakes)]
-        telling = [key for key in differing if key.isidentifier()] or differing  # a file's name before its digest
-        title = ", ".join([name, *(f"{key}={_as_set(own[key])}" for key in telling)])
+        differing = dict.fromkeys(key for other in namesakes for key in differences(own, other))
+        telling = [key for key in differing if key.isidentifier()] or [*differing]  # a file's name before its digest
+        title = ", ".join([name, *(f"{key}={_as_set(own.get(key))}" for key in telling)])
         found.append(f"{title} #{len(found) + 1}" if title in found else title)
     return found
 

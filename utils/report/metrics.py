@@ -22,20 +22,16 @@ class History:
     top1: list[float | None] = field(default_factory=list)
     top5: list[float | None] = field(default_factory=list)
     by_task: list[list[float | None]] = field(default_factory=list)  # [after task t][on the classes of task i ≤ t]
+    old: float | None = 0  # after the newest task, on all the tasks before it
 
-    def add(self, ranked: np.ndarray, labels: np.ndarray, tasks: list[range]) -> dict[str, float | None]:
-        """Record the five best labels [n, ≤ 5] of each test image, and return PILOT's `grouped` accuracies."""
-        hits = ranked == labels[:, None]
-        correct, is_new = hits[:, 0], labels >= tasks[-1].start
-        groups = {
-            f"{task.start:02}-{task.stop - 1:02}": accuracy(correct[(task.start <= labels) & (labels < task.stop)])
-            for task in tasks
-        }
+    def add(self, ranked: np.ndarray, labels: np.ndarray, groups: np.ndarray) -> None:
+        """Record the five best labels [n, ≤ 5] of each test image. `groups` [n] gives the task that each counts for."""
+        hits, newest = ranked == labels[:, None], len(self.top1)
+        correct, is_new = hits[:, 0], groups == newest
         self.top1.append(accuracy(correct))
         self.top5.append(accuracy(hits.any(axis=1)))
-        self.by_task.append(list(groups.values()))
-        old = accuracy(correct[~is_new]) if len(tasks) > 1 else 0
-        return {"total": self.top1[-1], **groups, "old": old, "new": accuracy(correct[is_new])}
+        self.by_task.append([accuracy(correct[groups == task]) for task in range(newest + 1)])
+        self.old = accuracy(correct[~is_new]) if newest else 0
 
     @property
     def average(self) -> float | None:

@@ -11,12 +11,15 @@ def _pilot_name(head: str) -> str:
     return "CNN" if head in ("FC", "KAC") else head
 
 
-def log_task(histories: dict[str, History], grouped: dict[str, dict[str, float | None]]) -> None:
+def log_task(histories: dict[str, History], tasks: list[range]) -> None:
     if "NME" not in histories:
         log.debug("No NME accuracy.")
     for head, history in histories.items():
         name = _pilot_name(head)
-        log.debug(f"{name}: {grouped[head]}")
+        by_task = history.by_task[-1]
+        groups = {f"{task.start:02}-{task.stop - 1:02}": value for task, value in zip(tasks, by_task, strict=True)}
+        grouped = {"total": history.top1[-1], **groups, "old": history.old, "new": by_task[-1]}
+        log.debug(f"{name}: {grouped}")
         log.debug(f"{name} top1 curve: {history.top1}")
         log.debug(f"{name} top5 curve: {history.top5}")
         log.debug(f"Average Accuracy ({name}): {history.average}")
@@ -24,7 +27,7 @@ def log_task(histories: dict[str, History], grouped: dict[str, dict[str, float |
 
 def log_end(heads: dict[str, Any], print_forget: bool) -> None:
     """`heads` is that entry of results.json."""
-    if topology := heads.get("HC-SOINN"):
+    if "clusters" in (topology := heads.get("HC-SOINN", {})):
         for label, (clusters, nodes) in enumerate(zip(topology["clusters"], topology["nodes"], strict=True)):
             counts = f"hierarchical_clusters={clusters} -> soinn_refined={nodes} (reduction: {clusters - nodes})"
             log.debug(f"[HC-SOINN] class {label}: {counts}")

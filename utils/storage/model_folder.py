@@ -6,22 +6,18 @@ replaced in one step, and only then do the old parts go. So the folder holds one
 
 import json
 import re
-import zlib
 from contextlib import suppress
 from pathlib import Path
 from typing import Annotated, Any, NamedTuple
 
-import numpy as np
-import safetensors.numpy
-import torch
 from pydantic import BaseModel, Field, PositiveInt, ValidationError
-from safetensors import SafetensorError, safe_open
 
 from hcsoinn import __version__
 from hcsoinn.utils.data.transforms import Preprocessing
 from hcsoinn.utils.errors import UserError, first_line
-from hcsoinn.utils.storage.files import DRAFT, LOCK, replacing
-from hcsoinn.utils.storage.state import State, as_array
+from hcsoinn.utils.storage.files import DRAFT, LOCK, claimed, replacing
+from hcsoinn.utils.storage.parts import read_part
+from hcsoinn.utils.storage.state import State
 
 FORMAT = 1
 MANIFEST = "model.json"
@@ -88,21 +84,10 @@ def read(folder: Path) -> Saved:
     while True:
         manifest = read_manifest(folder)
         try:
-            return Saved(folder, manifest, {name: _read_part(folder / file) for name, file in manifest.parts.items()})
-        except (OSError, RuntimeError, SafetensorError) as error:
+            return Saved(folder, manifest, {name: read_part(folder / file) for name, file in manifest.parts.items()})
+        except (OSError, UserError) as error:
             if read_manifest(folder) == manifest:
                 raise damaged(folder, first_line(error)) from None
-
-
-def write_part(folder: Path, name: str, state: State) -> str:
-    """Write a state, unless the folder has it already, and give its file's name."""
-    arrays: dict[str, np.ndarray] = {}
-    content = safetensors.numpy.save(arrays, {"state": json.dumps(_outline(state, name, arrays))})
-    path = folder / f"{name}-{zlib.crc32(content):08x}.safetensors"
-    if not path.exists():
-        with replacing(path) as file:
-            file.write(content)
-    return path.name
 
 
 def write_manifest(folder: Path, manifest: Manifest) -> None:
@@ -119,32 +104,15 @@ def tidy(folder: Path) -> None:
                 path.unlink()
 
 
+def remove(folder: Path) -> None:
+    """Delete the model in a folder, if there is one. Any other files stay."""
+    if folder.exists():
+        with claimed(folder):
+            (folder / MANIFEST).unlink(missing_ok=True)
+            tidy(folder)
+
+
 def _is_ours(name: str) -> bool:
     if draft := DRAFT.fullmatch(name):
         name = draft["name"]
     return name == MANIFEST or bool(re.match(PART, name))
-
-
-def _outline(state: Any, path: str, arrays: dict[str, np.ndarray]) -> Any:
-    """The state as JSON. Each array moves to `arrays`, and leaves `{"$tensor": its name}` in its place."""
-    if isinstance(state, dict):
-        return {key: _outline(value, f"{path}/{key}", arrays) for key, value in state.items()}
-    if isinstance(state, np.ndarray | torch.Tensor):
-        arrays[path] = np.asarray(as_array(state), order="C")
-        return {"$tensor": path}
-    return state
-
-
-def _read_part(path: Path) -> State:
-    checksum = 0
-    with path.open("rb") as raw:
-        while block := raw.read(1 << 20):
-            checksum = zlib.crc32(block, checksum)
-    if not path.stem.endswith(f"{checksum:08x}"):
-        raise damaged(path, "its content does not match its checksum")
-    with safe_open(path, "pt") as file:
-
-        def filled(node: dict[str, Any]) -> Any:
-            return file.get_tensor(node["$tensor"]) if "$tensor" in node else node
-
-        return json.loads(file.metadata()["state"], object_hook=filled)

@@ -1,82 +1,149 @@
-"""Run folders and their results.json. A finished run is never overwritten."""
+"""The folder of one seed of a run. Every process of `torchrun` calls its methods, and rank 0 alone touches the disk."""
 
 import json
-import re
 from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 from easydict import EasyDict
 
+from hcsoinn.utils.distributed import on_rank0
 from hcsoinn.utils.errors import UserError
+from hcsoinn.utils.report.log import logging_to
 from hcsoinn.utils.storage import model_folder
-from hcsoinn.utils.storage.files import digest, replacing
+from hcsoinn.utils.storage.files import claimed, replacing
+from hcsoinn.utils.storage.identity import Description
 
 FORMAT = 1
 FILE = "results.json"
-MODEL = "model"
+RECORD_MANIFEST = "record.json"
+PARTS = ("config", "digests", "data", "scaled_down", "notes", "heads")  # every results file has them
+
+
+def read_json(path: Path, kind: str, parts: tuple[str, ...]) -> EasyDict:
+    """One of a run's files, which has a format's number and these parts."""
+    try:
+        fields = json.loads(path.read_bytes())
+        version = fields["format"]
+    except ValueError, KeyError, TypeError, RecursionError:
+        raise UserError(f"{path}: not a {kind}, or a damaged one") from None
+    if version != FORMAT:
+        raise UserError(f"{path}: written in format {version} by a newer hcsoinn; this one reads format {FORMAT}")
+    if missing := [part for part in parts if part not in fields]:
+        raise UserError(f"{path}: a damaged {kind}, without {', '.join(missing)}")
+    return EasyDict(fields)
+
+
+def write_json(path: Path, fields: dict[str, Any]) -> None:
+    with replacing(path) as file:
+        file.write(json.dumps({"format": FORMAT, **fields}, indent=1, allow_nan=False).encode())
 
 
 def read_results(path: Path) -> EasyDict:
-    try:
-        results = json.loads(path.read_bytes())
-        version = results["format"]
-    except ValueError, KeyError, TypeError:
-        raise UserError(f"{path}: not a results file, or a damaged one") from None
-    if version != FORMAT:
-        raise UserError(f"{path}: written in format {version} by a newer hcsoinn; this one reads format {FORMAT}")
-    return EasyDict(results)
+    return read_json(path, "results file", PARTS)
 
 
-def write_results(folder: Path, results: dict[str, Any]) -> None:
-    with replacing(folder / FILE) as file:
-        file.write(json.dumps({"format": FORMAT, **results}, indent=1, allow_nan=False).encode())
+class RunFolder:
+    """`<output>/seed_<n>/`. The methods that only look, which are the first four, are for rank 0."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.results, self.curves, self.log = path / FILE, path / "curves.png", path / "run.log"
+        self.model, self.record, self.checkpoints = path / "model", path / "record", path / "checkpoints"
+
+    @classmethod
+    def all_in(cls, output: Path) -> list[RunFolder]:
+        return [cls(path) for path in sorted(output.glob("seed_*")) if path.is_dir()]
+
+    def is_finished(self) -> bool:
+        return self.results.exists()
+
+    def description(self) -> Description | None:
+        """Of the run that is here, finished or stopped. One that stopped before it saved anything does not count."""
+        if self.is_finished():
+            fields = read_results(self.results)
+        elif model_folder.holds_model(self.model):
+            manifest = self._own_model()
+            return Description(manifest.config, (manifest.run or {})["digests"])
+        elif any(self.checkpoints.glob("*.safetensors")):
+            fields = read_json(self.checkpoints / "run.json", "description of a run", ("config", "digests"))
+        else:
+            return None
+        return Description(fields.config, fields.digests)
+
+    def recorded(self) -> bool | str:
+        """What its record holds, as a value of the key `record`."""
+        if not (manifest := self.record / RECORD_MANIFEST).exists():
+            return False
+        return "all" if read_json(manifest, "record", ("every_image",)).every_image else True
+
+    @contextmanager
+    def held(self) -> Iterator[None]:
+        """Keep other processes out."""
+        with ExitStack() as stack:
+            on_rank0(lambda: stack.enter_context(claimed(self.path)))
+            yield
+
+    @contextmanager
+    def logging(self) -> Iterator[None]:
+        with ExitStack() as stack:
+            on_rank0(lambda: stack.enter_context(logging_to(self.log)))
+            yield
+
+    def start(self, description: Description) -> None:
+        """Say which experiment the checkpoints will belong to."""
+
+        def write() -> None:
+            self.checkpoints.mkdir(exist_ok=True)
+            write_json(self.checkpoints / "run.json", description._asdict())
+
+        on_rank0(write)
+
+    def drop_checkpoints(self) -> None:
+        on_rank0(lambda: _remove(self.checkpoints, "*.safetensors*"))
+
+    def drop_record(self) -> None:
+        on_rank0(lambda: _remove(self.record, RECORD_MANIFEST, "*.safetensors*"))
+
+    def finish(self, results: dict[str, Any]) -> None:
+        """The results come last, as they mark the run as finished."""
+
+        def write() -> None:
+            from hcsoinn.utils.report.plots import plot_curves
+
+            plot_curves(results, self.curves)
+            write_json(self.results, results)
+            _remove(self.checkpoints, "*.safetensors*", "run.json")
+            with suppress(OSError):  # it is not there, or holds someone's files
+                self.checkpoints.rmdir()
+
+        on_rank0(write)
+
+    def read(self) -> EasyDict:
+        return on_rank0(lambda: read_results(self.results))
+
+    def clear(self) -> None:
+        """Remove the run that is here, to make way for a new one. Any other files stay."""
+
+        def remove() -> None:
+            if model_folder.holds_model(self.model):
+                self._own_model()
+            _remove(self.record, RECORD_MANIFEST, "*.safetensors*")
+            _remove(self.checkpoints, "*.safetensors*")
+            model_folder.remove(self.model)
+            _remove(self.path, self.curves.name, self.log.name, FILE)
+
+        on_rank0(remove)
+
+    def _own_model(self) -> model_folder.Manifest:
+        manifest = model_folder.read_manifest(self.model)
+        if manifest.run is None:
+            raise UserError(f"{self.model} has been changed since its run, so it is kept; move it away first")
+        return manifest
 
 
-def identity(config: dict[str, Any], digests: dict[str, Any]) -> dict[str, Any]:
-    """What makes two runs the same experiment: the config, and the content of the files that it names."""
-    incidental = ("seed", "device", "print_forget", "prefix")
-    contents = {f"the content of {key}": value for key, value in digests.items()}
-    return {key: value for key, value in config.items() if key not in incidental} | contents
-
-
-def default_output(config: dict[str, Any], digests: dict[str, Any]) -> Path:
-    """PILOT's `logs/<model>/<dataset>/<base classes>/<increment>/`, then a folder for this experiment alone."""
-    base = 0 if config["init_cls"] == config["increment"] else config["init_cls"]
-    leaf = f"{config['prefix'][:60]}_{config['backbone_type']}_{digest(identity(config, digests))}"
-    parts = [config["model_name"], Path(config["dataset"]).name, base, config["increment"], leaf]
-    return Path("logs", *(re.sub(r"[^\w.-]+", "_", str(part)).strip("._") for part in parts))
-
-
-def differences(ours: dict[str, Any], theirs: dict[str, Any]) -> str:
-    """The keys whose values differ, as a list to print."""
-    return ", ".join(key for key in ours | theirs if ours.get(key) != theirs.get(key))
-
-
-def experiments_in(output: Path) -> Iterator[dict[str, Any]]:
-    """The identity of each run in an output folder, finished or not."""
-    for folder in sorted(output.glob("seed_*")):
-        if (folder / FILE).exists():
-            results = read_results(folder / FILE)
-            yield identity(results.config, results.digests)
-        elif model_folder.holds_model(folder / MODEL):
-            manifest = model_folder.read_manifest(folder / MODEL)
-            if manifest.run is None:
-                raise UserError(f"{folder / MODEL} is not this run's own model: `learn` has written it")
-            yield identity(manifest.config, manifest.run["digests"])
-
-
-def check_output(output: Path, config: dict[str, Any], digests: dict[str, Any]) -> None:
-    """Refuse a folder that holds another experiment, naming what differs."""
-    for theirs in experiments_in(output):
-        if keys := differences(identity(config, digests), theirs):
-            raise UserError(f"{output} holds another experiment, which differs in {keys}")
-
-
-def check_none_stopped(output: Path, config: dict[str, Any], digests: dict[str, Any]) -> None:
-    """A changed config has another default output, where it would start over in silence when asked to resume."""
-    for model in sorted(output.parents[2].glob(f"*/*/*/seed_*/{MODEL}")):  # of this method and data set
-        if model_folder.holds_model(model) and not model.with_name(FILE).exists():
-            keys = differences(identity(config, digests), next(experiments_in(model.parents[1])))
-            if keys:
-                raise UserError(f"the stopped run in {model.parent} differs in {keys}; to start anew, drop --resume")
+def _remove(folder: Path, *patterns: str) -> None:
+    for pattern in patterns:
+        for path in folder.glob(pattern):
+            path.unlink()

@@ -21,4 +21,6 @@ def count_bytes(state: Any) -> int:
     """The size of all the arrays and tensors in a state."""
     if isinstance(state, dict):
         return sum(map(count_bytes, state.values()))
+    if isinstance(state, list | tuple):
+        return sum(map(count_bytes, state))
     return state.nbytes if isinstance(state, np.ndarray | torch.Tensor) else 0

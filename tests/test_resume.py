@@ -1,0 +1,60 @@
+"""A stopped run goes on to the result of an unbroken one."""
+
+import shutil
+import signal
+
+import numpy as np
+import pytest
+
+from tests import processes
+from tests.helpers import contents, is_tidy, outcome
+from tests.processes import start, starve, status_of
+
+
+@pytest.mark.parametrize(("moment", "words"), [(1, "rename .heads"), (2, "rename .model"), (1, "rename .results")])
+def test_a_killed_run_resumes_to_the_same_result(moment, words, config, cli, tmp_path):
+    command = ("--config", config("coda_prompt"), "--output", tmp_path / "killed")
+    assert status_of(start(processes.killed, command, tmp_path / "killed", moment, words)) == -signal.SIGKILL
+    assert cli(*command, "--resume")[0] == cli(*command[:2], "--output=whole")[0] == 0
+    assert outcome("killed") == outcome("whole")
+    assert is_tidy(tmp_path / "killed/seed_1/model")
+
+
+@pytest.mark.parametrize("max_bytes", [100, 20_000])
+def test_a_run_survives_a_full_disk(max_bytes, config, stopped, cli, tmp_path):
+    command = ("--config", config("simplecil"), "--output", tmp_path / "out", "--resume")
+    stopped(*command)
+    before = contents(tmp_path / "out/seed_1/model")
+    assert "File too large" in starve(command, max_bytes)
+    assert contents(tmp_path / "out/seed_1/model") == before
+    assert cli(*command)[0] == 0
+
+
+def test_resuming_another_experiment_is_refused(config, stopped, cli, refusal, pictures, tmp_path):
+    data = shutil.copytree(pictures, tmp_path / "data")
+    command = ("--config", config("simplecil", dataset=str(data)))
+    stopped(*command)
+    (model,) = tmp_path.glob("logs/**/model")
+    before = contents(tmp_path / "logs")
+    assert "add --resume" in refusal(*command)
+    assert "unfinished run" in refusal("learn", model, pictures / "test")
+    for where in ((), ("--output", model.parents[1])):
+        assert "differs in increment" in refusal(*command, *where, "--resume", "--set=increment=1")
+    image = data / "train/class-005/0.png"
+    original = image.read_bytes()
+    image.write_bytes(original[:-1] + b"\0")  # the same name and size
+    assert "differs in the content of dataset" in refusal(*command, "--resume")
+    assert contents(tmp_path / "logs") == before
+    image.write_bytes(original)
+    assert "Resuming after task 2 of 3" in cli(*command, "--resume")[1]
+
+
+def test_a_run_on_features_resumes_but_reads_no_image(config, stopped, cli, refusal, pictures):
+    rng, labels = np.random.default_rng(0), np.arange(60) % 6
+    arrays = {f"{split}_features": rng.normal(size=(60, 8)) + np.eye(8)[labels] for split in ("train", "test")}
+    np.savez("f.npz", **arrays, train_labels=labels, test_labels=labels)
+    command = ("--config", config("simplecil", dataset="f.npz"))
+    stopped(*command, "--output=broken")
+    assert cli(*command, "--output=broken", "--resume")[0] == cli(*command, "--output=whole")[0] == 0
+    assert outcome("broken") == outcome("whole")
+    assert "feature file" in refusal("predict", "whole/seed_1/model", pictures)
