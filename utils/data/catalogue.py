@@ -10,11 +10,15 @@ from PIL import Image
 from hcsoinn.utils import distributed
 from hcsoinn.utils.data.dataset import Dataset, Split
 from hcsoinn.utils.data.features import read_features
+from hcsoinn.utils.data.folders import Folder, listing
 from hcsoinn.utils.data.images import open_image
-from hcsoinn.utils.data.labelled import as_dataset, read_dataset, read_labelled
+from hcsoinn.utils.data.labelled import as_dataset, read_dataset
+from hcsoinn.utils.data.layouts import class_folders
 from hcsoinn.utils.data.names import PILOT_SETS, is_feature_file
+from hcsoinn.utils.data.splits import TEST_NAMES
 from hcsoinn.utils.data.tasks import arrange
 from hcsoinn.utils.errors import UserError, first_line
+from hcsoinn.utils.report.log import log
 
 
 def load_dataset(dataset: str, root: Path) -> Dataset:
@@ -32,10 +36,7 @@ def _pilot_set(name: str, root: Path) -> Dataset:
     named = PILOT_SETS[name]
     for folder in named.folders:
         if (root / folder / "train").is_dir():
-            training, testing = read_labelled(root / folder)
-            if testing is None:  # a split of our own would pass for the published one
-                raise UserError(f"dataset: {root / folder} has train/ but no test/ beside it")
-            data = as_dataset(root / folder, training, testing, partial(open_image, as_pilot=True))
+            data = _published_split(root / folder)
             # PILOT defines no subset of ImageNet: unshuffled, it takes the first 100 classes.
             return arrange(data, np.arange(len(data.class_names))[:100]) if name == "imagenet100" else data
     if named.archive is None:
@@ -48,8 +49,20 @@ def _pilot_set(name: str, root: Path) -> Dataset:
     except (OSError, RuntimeError) as error:
         remedy = f"get {archive.filename} from {named.source} and put it in {root}, or give --data-root"
         raise UserError(f"dataset: {name} could not be downloaded ({first_line(error)}); {remedy}") from None
-    train, test = (Split(part.data, np.array(part.targets), Image.fromarray) for part in parts)
+    train, test = (Split(part.data, np.array(part.targets, np.int64), Image.fromarray) for part in parts)
     return Dataset(train, test, parts[0].classes)
+
+
+def _published_split(folder: Path) -> Dataset:
+    """The folders as PILOT reads them, whatever lies beside them."""
+    children = {name.lower(): folder / name for name in listing(folder)[0]}
+    tests = [children[name] for name in TEST_NAMES if name in children]
+    if not tests:  # a split of our own would pass for the published one
+        raise UserError(f"dataset: {folder} has train/ but no test/ beside it")
+    train, test = (class_folders(Folder.scan(path)) for path in (folder / "train", tests[0]))
+    for notice in train.notices + test.notices:
+        log.warning(notice)
+    return as_dataset(folder, train.train, test.train, partial(open_image, as_pilot=True))
 
 
 def _digits() -> Dataset:

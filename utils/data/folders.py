@@ -1,26 +1,22 @@
-"""Image folders: a folder for each class, perhaps under `train/` and `test/`."""
+"""The images in a folder and below it."""
 
 import os
-import unicodedata
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
+from typing import Self
 
-from hcsoinn.utils.errors import UserError
+from hcsoinn.utils.data.images import RAW_SUFFIXES
+from hcsoinn.utils.errors import first_few
 from hcsoinn.utils.report.log import log
 
 Classes = dict[str, list[str]]  # the paths of each class's images, by its name
 
 # A format that Pillow may lack is listed too, so that it is refused by name and not left out.
 IMAGE_SUFFIXES = {".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".webp", ".tif", ".tiff", ".bmp", ".gif", ".avif", ".jp2"}
-IMAGE_SUFFIXES |= {".ppm", ".pgm", ".pbm", ".pnm", ".tga", ".heic", ".heif", ".jxl", ".dng", ".cr2", ".nef", ".arw"}
+IMAGE_SUFFIXES |= {".ppm", ".pgm", ".pbm", ".pnm", ".tga", ".heic", ".heif", ".hif", ".jxl", *RAW_SUFFIXES}
 CLUTTER = {"__macosx", "@eadir", "thumbs.db", "desktop.ini"}  # left by macOS, Synology and Windows
-TRAIN_NAMES = ("train", "training")
-TEST_NAMES = ("test", "testing", "val", "valid", "validation")  # the first that is there is used
-
-
-def class_name(text: str) -> str:
-    """macOS spells an accent as two characters, other systems as one."""
-    return unicodedata.normalize("NFC", text)
 
 
 def listing(folder: str | Path) -> tuple[list[str], list[str]]:
@@ -36,6 +32,53 @@ def listing(folder: str | Path) -> tuple[list[str], list[str]]:
 
 def is_image(name: str) -> bool:
     return os.path.splitext(name)[1].lower() in IMAGE_SUFFIXES
+
+
+@dataclass(frozen=True)
+class Folder:
+    """A folder as it was listed, with all that is below it."""
+
+    path: Path
+    own: list[str]  # the paths of the images that lie directly in it
+    others: list[str]  # and of its other files
+    children: list[Self]  # the sub-folders that hold images, at any depth
+    bare: list[Self]  # and those that hold none
+
+    @classmethod
+    def scan(cls, path: Path, above: tuple[str, ...] = ()) -> Self:
+        if (place := os.path.realpath(path)) in above:  # a link to a folder that it lies in
+            return cls(path, [], [], [], [])
+        folders, names = listing(path)
+        prefix = "" if path == Path() else os.path.join(path, "")
+        below = [cls.scan(path / name, (*above, place)) for name in folders]
+        return cls(
+            path,
+            own=[prefix + name for name in names if is_image(name)],
+            others=[prefix + name for name in names if not is_image(name)],
+            children=[folder for folder in below if folder.own or folder.children],
+            bare=[folder for folder in below if not (folder.own or folder.children)],
+        )
+
+    @property
+    def name(self) -> str:
+        return self.path.name
+
+    @cached_property
+    def images(self) -> list[str]:
+        """All of them, in the order of torchvision's ImageFolder."""
+        return sorted((path for folder in self.walk() for path in folder.own), key=os.path.split)
+
+    @property
+    def is_nested(self) -> bool:
+        """Whether its images lie in sub-folders, but for a stray one such as a preview."""
+        if len(self.children) < 2:
+            return not self.own
+        return len(self.own) < min(len(child.images) for child in self.children)
+
+    def walk(self) -> Iterator[Self]:
+        yield self
+        for folder in self.children + self.bare:
+            yield from folder.walk()
 
 
 class Search:
@@ -59,36 +102,10 @@ class Search:
 
     def report(self) -> None:
         if self.others:
-            log.warning(f"Files not named as images are left out, such as {', '.join(self.others.values())}")
+            log.warning(others_notice(self.others.values()))
 
 
-def find_classes(folder: Path) -> Classes:
-    """Classes and images come in the order of torchvision's ImageFolder."""
-    classes: Classes = {}
-    search, (folders, files) = Search(), listing(folder)
-    for name in folders:
-        if not (images := sorted(search.images(str(folder / name)), key=os.path.split)):
-            log.warning(f"{folder / name} holds no images, and is left out")
-        elif any(unicodedata.category(letter) == "Cs" for letter in name):
-            raise UserError(f"{folder}: the name {name!r} is not valid text; rename that folder")
-        else:
-            classes.setdefault(class_name(name), []).extend(images)
-    search.report()
-    if not classes:
-        raise UserError(f"{folder}: no class folders with images; expected {folder / '<class>' / '<image>.jpg'}")
-    if loose := [*filter(is_image, files)]:
-        log.warning(f"Images in no class folder are left out: {len(loose)}, such as {folder / loose[0]}")
-    return classes
-
-
-def find_splits(folder: Path) -> tuple[Path, Path | None]:
-    """Where the training classes are, and the test classes if there are any. Beside others, `train` is a class."""
-    children = {name.lower(): folder / name for name in listing(folder)[0]}
-    train, test = (next(filter(None, map(children.get, names)), None) for names in (TRAIN_NAMES, TEST_NAMES))
-    if train and (test or len(children) == 1):
-        return train, test
-    if train and not any(map(is_image, (inside := listing(train))[1])):
-        for other in children.values():
-            if other != train and set(inside[0]) & set(listing(other)[0]):
-                raise UserError(f"{folder}: {other.name} may be a class or a split; name it test, or give {train}")
-    return folder, None
+def others_notice(paths: Iterable[str]) -> str:
+    """It names one file of each kind, so that a format which we do not read is never left out in silence."""
+    kinds = {os.path.splitext(path)[1].lower(): path for path in sorted(paths, reverse=True)}
+    return f"Files not named as images are left out, such as {first_few(sorted(kinds.values()), 10)}"

@@ -1,32 +1,49 @@
 """Labelled images as people have them: split or not, in folders or listed in a CSV. Classes match by name."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 
 import numpy as np
 from PIL import Image
 
+from hcsoinn.utils.data.class_names import match_names
 from hcsoinn.utils.data.dataset import Dataset, Split
-from hcsoinn.utils.data.folders import Classes, find_classes, find_splits
-from hcsoinn.utils.data.images import check_images, open_image
+from hcsoinn.utils.data.downloads import read_folder
+from hcsoinn.utils.data.folders import Classes, Folder
+from hcsoinn.utils.data.images import check_images, fingerprint, open_image
 from hcsoinn.utils.data.label_file import is_label_file, read_label_file
-from hcsoinn.utils.errors import UserError
+from hcsoinn.utils.data.layouts import Labelled
+from hcsoinn.utils.errors import UserError, first_few
 from hcsoinn.utils.report.log import log
-from hcsoinn.utils.storage.files import file_digest
 
 TEST_SHARE = 0.2  # of each class, where the images come unsplit
 
 
-def read_labelled(source: Path) -> tuple[Classes, Classes | None]:
-    """The training classes, and the test classes if the source sets any apart."""
+def read_labelled(source: Path, known: Iterable[str] = ()) -> tuple[Classes, Classes | None]:
+    """The training classes, and the test classes if the source sets any apart.
+
+    `known` are the classes that a model already has. They keep their spelling, and tell a class from a wrapper.
+    """
+    known = list(known)
     if not source.exists():
         raise UserError(f"{source} does not exist")
     if source.is_dir():
-        train, test = find_splits(source)
-        return find_classes(train), find_classes(test) if test else None
-    if is_label_file(source):
-        return read_label_file(source)
-    raise UserError(f"{source}: expected a folder of <class>/<image>.jpg, or a CSV of path,label")
+        found = read_folder(Folder.scan(source), known)
+    elif is_label_file(source):
+        found = Labelled(*read_label_file(source))
+    else:
+        raise UserError(f"{source}: expected a folder of <class>/<image>.jpg, or a CSV of path,label")
+    names = match_names([*found.train, *(found.test or ())], known, source)
+    for notice in found.notices:
+        log.warning(notice)
+    return _renamed(found.train, names), _renamed(found.test, names) if found.test else None
+
+
+def _renamed(classes: Classes, names: dict[str, str]) -> Classes:
+    merged: Classes = {}
+    for name, images in classes.items():
+        merged.setdefault(names[name], []).extend(images)
+    return merged
 
 
 def read_dataset(source: Path) -> Dataset:
@@ -34,7 +51,7 @@ def read_dataset(source: Path) -> Dataset:
     train, test = read_labelled(source)
     paths = [path for classes in (train, test or {}) for images in classes.values() for path in images]
     check_images(paths)
-    content = {path: file_digest(path) for path in paths}
+    content = {path: fingerprint(path) for path in paths}
     if test is None:
         firsts = {content[path]: path for path in reversed(paths)}
         train, test = hold_out(_without(train, [path for path in paths if firsts[content[path]] != path], "other"))
@@ -59,7 +76,7 @@ def as_dataset(source: Path, train: Classes, test: Classes, open_image: Callable
     if not test:
         raise UserError(f"{source}: every class has a single image, so none is left to test on")
     if strangers := [name for name in test if name not in train]:
-        raise UserError(f"{source}: test images but no training images for {', '.join(map(repr, strangers))}")
+        raise UserError(f"{source}: test images but no training images for {first_few(map(repr, strangers))}")
     return Dataset(as_split(train, list(train), open_image), as_split(test, list(train), open_image), list(train))
 
 
@@ -80,4 +97,4 @@ def as_split(classes: Classes, names: Sequence[str], open_image: Callable[[str],
     label_of = {name: label for label, name in enumerate(names)}
     paths = [path for images in classes.values() for path in images]
     labels = [label_of[name] for name, images in classes.items() for _ in images]
-    return Split(np.array(paths, dtype=object), np.array(labels, dtype=int), open_image)
+    return Split(np.array(paths, dtype=object), np.array(labels, dtype=np.int64), open_image)
