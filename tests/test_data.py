@@ -204,6 +204,10 @@ def test_labels_of_a_feature_file_match_by_value(tmp_path):
         ({"train_features": np.diag([1, 1, 0])}, "row 2 of train_features"),
         ({"train_labels": np.array([{}, {}, {}])}, "plain arrays"),
         ({"class_names": ["a"]}, "positions"),
+        ({"class_names": "a"}, "positions"),
+        ({"train_features": np.diag([1, 1e300, 1])}, "row 1 of train_features"),
+        ({"test_labels": [7, 7]}, "train_labels are <U3"),
+        ({"train_labels": ["7", "x", "a\nb"]}, "control character"),
     ],
 )
 def test_a_bad_feature_file_is_refused(changes, words, refusal, tmp_path):

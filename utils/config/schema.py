@@ -6,7 +6,8 @@ from typing import Annotated, Any, ClassVar, Self
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
-from hcsoinn.utils.errors import UserError, suggest
+from hcsoinn.utils.config.files import check_depth
+from hcsoinn.utils.errors import UserError, one_line, suggest
 
 Fraction = Annotated[float, Field(ge=0, le=1)]
 
@@ -33,6 +34,7 @@ class Schema(BaseModel):
         values: dict[str, Any] = {}
         ignored = []
         for given, value in keys.items():
+            check_depth(value, given)
             key = renamed.get(given, given)
             if key in cls.model_fields:
                 if key in values and values[key] != value:
@@ -44,7 +46,7 @@ class Schema(BaseModel):
             elif key in fixed or key in inert:
                 ignored.append(given)
             else:
-                raise UserError(f"unknown key {given!r}{suggest(given, cls.model_fields)}")
+                raise UserError(f"unknown key {one_line(given, 80)!r}{suggest(given, cls.model_fields)}")
         try:
             return cls.model_validate(values), ignored
         except ValidationError as error:
