@@ -1,17 +1,20 @@
 """Which classes are taken for which: a table, and the confusion matrix as a picture."""
 
-import warnings
 from collections import Counter, defaultdict
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
-from matplotlib import font_manager, rc_context
+from matplotlib import colormaps, rc_context
 from matplotlib.figure import Figure
+from PIL import Image
 
-from hcsoinn.utils.report.log import log
+from hcsoinn.utils.report.pictures import has_mark, save_picture
 from hcsoinn.utils.report.tables import format_number
-from hcsoinn.utils.storage.files import replacing
 
+KIND = "confusion matrix"
+SCALE = "Share of the true class (%)"
+DPI = 130
 FORMATS = (".png", ".svg")
 MAX_CLASSES = 100  # in the picture, whose names must stay legible
 MAX_COUNTED = 25  # with more classes, the cells are too small for their numbers
@@ -39,14 +42,11 @@ def plot_confusion(truth: np.ndarray, predicted: np.ndarray, names: list[str], p
     shares = 100 * counts / np.bincount(truth, minlength=len(names))[shown, None].clip(1)
 
     labels = [names[label] for label in shown]
-    fonts, lacking = _fonts_for("".join(labels))
-    if lacking and path.suffix.lower() == ".png":
-        log.warning(f"No font here has {lacking[:10]!r}. In a plot ending in .svg, the viewer's fonts draw the names.")
-    with rc_context({"font.family": fonts, "font.size": 8, "text.parse_math": False, "svg.fonttype": "none"}):
+    with rc_context({"font.size": 8, "text.parse_math": False}):
         side = max(4, 0.14 * len(shown), 0.3 * min(len(shown), MAX_COUNTED))
         picture = Figure(figsize=(1.2 * side, side))
         axes = picture.subplots()
-        picture.colorbar(axes.imshow(shares, cmap="Blues", vmin=0, vmax=100), label="Share of the true class (%)")
+        picture.colorbar(axes.imshow(shares, cmap="Blues", vmin=0, vmax=100), label=SCALE)
         axes.set_xticks(range(len(shown)), labels, rotation=90)
         axes.set_yticks(range(len(shown)), labels)
         title = f"The {len(shown)} most confused of {len(present)} classes" if len(shown) < len(present) else ""
@@ -54,18 +54,24 @@ def plot_confusion(truth: np.ndarray, predicted: np.ndarray, names: list[str], p
         for row, column in np.argwhere(counts).tolist() if len(shown) <= MAX_COUNTED else ():
             colour = "white" if shares[row, column] > 50 else "black"
             axes.text(column, row, counts[row, column], ha="center", va="center", color=colour)
-        with replacing(path) as file, warnings.catch_warnings(action="ignore", category=UserWarning):  # as told above
-            picture.savefig(file, format=path.suffix[1:].lower(), dpi=130, bbox_inches="tight")
+        save_picture(picture, path, KIND, dpi=DPI, bbox_inches="tight")
 
 
-def _fonts_for(text: str) -> tuple[list[str], str]:
-    """Installed font families that together draw the text, and the characters that none has."""
-    families, lacking = [], set(filter(str.isprintable, text))
-    installed = sorted({font.name for font in font_manager.fontManager.ttflist if "Last Resort" not in font.name})
-    for family in ("DejaVu Sans", *installed):
-        font = font_manager.get_font(font_manager.findfont(font_manager.FontProperties(family=[family])))
-        if drawn := {letter for letter in lacking if font.get_char_index(ord(letter))}:
-            families.append(family)
-        if not (lacking := lacking - drawn):
-            break
-    return families or ["DejaVu Sans"], "".join(sorted(lacking))
+def is_confusion_plot(path: Path) -> bool:
+    """Whether `plot_confusion` wrote this file, so that it may be replaced."""
+    return path.is_file() and (has_mark(path, KIND) or _is_unmarked_plot(path))
+
+
+def _is_unmarked_plot(path: Path) -> bool:
+    """Release 0.1 wrote no mark. Its SVG has our labels; its PNG is Matplotlib's, with our resolution and colours."""
+    with suppress(Exception):  # whatever cannot be read is not ours
+        if path.suffix.lower() == ".svg":
+            with path.open("rb") as file:
+                text = file.read(1 << 22)
+            return all(word.encode() in text for word in ("Matplotlib", ">Predicted class<", f">{SCALE}<"))
+        with Image.open(path, formats=["PNG"]) as image:
+            if image.info["Software"].startswith("Matplotlib") and round(image.info["dpi"][0]) == DPI:
+                colours = {colour for _, colour in image.convert("RGB").getcolors(1 << 13) or ()}
+                blues = (255 * colormaps["Blues"](np.arange(256))[:, :3]).round().tolist()
+                return sum(tuple(blue) in colours for blue in blues) > 200  # the colour bar has nearly all 256
+    return False

@@ -12,7 +12,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-from hcsoinn.utils.storage.files import replacing
+from hcsoinn.utils.report.pictures import save_picture
 
 Runs = Sequence[Mapping[str, Any]]
 MARKERS = "osD^vPX*"
@@ -32,13 +32,13 @@ def panels(
 
 
 def save_figure(figure: Figure, path: Path) -> None:
-    with replacing(path) as file:
-        figure.savefig(file, format="png", dpi=150)
+    save_picture(figure, path, "plot", dpi=150)
 
 
 def describe(results: Mapping[str, Any]) -> str:
     config = results["config"]
-    return f"{config['model_name']} on {Path(config['dataset']).name}{' (scaled down)' * results['scaled_down']}"
+    title = f"{config['model_name']} on {Path(config['dataset']).name}"
+    return f"{title} (scaled down)" if results["scaled_down"] else title
 
 
 def draw_mean(axes: Axes, x: Sequence[float], by_seed: Any, **style: Any) -> None:
@@ -64,7 +64,9 @@ def curves(experiments: Mapping[str, Runs]) -> Figure:
         axes.set_title(fill(title, 60, max_lines=3), parse_math=False)
         axes.set(xlabel="Classes seen", ylabel="Top-1 accuracy (%)")
         axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
-        axes.legend(frameon=False, fontsize="small", ncols=math.ceil(len(runs[0]["heads"]) / 10))
+        legend = axes.legend(frameon=False, fontsize="small", ncols=math.ceil(len(runs[0]["heads"]) / 10))
+        for text in legend.get_texts():
+            text.set_parse_math(False)
     return figure
 
 
@@ -80,7 +82,8 @@ def matrices(title: str, runs: Runs) -> Figure:
             if n_tasks <= 12 and not np.isnan(value):
                 colour = "black" if value > 60 else "white"
                 axes.text(after + 1, on + 1, f"{value:.0f}", ha="center", va="center", color=colour, fontsize=8)
-        axes.set(title=name, xlabel="After task", ylabel="On the classes of task")
+        axes.set_title(name, parse_math=False)
+        axes.set(xlabel="After task", ylabel="On the classes of task")
         for axis in (axes.xaxis, axes.yaxis):
             axis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
     figure.colorbar(image, ax=grid, label="Top-1 accuracy (%)", shrink=0.8)

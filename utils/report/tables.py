@@ -82,7 +82,9 @@ class Table:
     def save(self, folder: Path, name: str) -> None:
         for suffix, text in (("md", self.markdown() + "\n"), ("csv", self.csv()), ("tex", self.latex() + "\n")):
             with replacing(folder / f"{name}.{suffix}") as file:
-                file.write(text.encode(errors="replace"))
+                # Without a byte-order mark, Excel reads a CSV in the system's old code page.
+                encoding = "utf-8-sig" if suffix == "csv" and not text.isascii() else "utf-8"
+                file.write(text.encode(encoding, errors="replace"))
 
 
 def _spread(cell: str | Number) -> bool:
