@@ -7,13 +7,14 @@ from typing import Any, ClassVar, Self, TypeVar
 import numpy as np
 import torch
 from numpy.typing import ArrayLike
-from sklearn.base import BaseEstimator, ClassifierMixin
+from sklearn.base import BaseEstimator, ClassifierMixin, clone
 from sklearn.utils._param_validation import Interval, StrOptions, validate_parameter_constraints
 from sklearn.utils.validation import check_is_fitted, validate_data
 
 from hcsoinn.utils.storage.state import State
 from hcsoinn.utils.topology.clustering import LINKAGES
 from hcsoinn.utils.topology.compact import pack_compact, rounded, unpack_compact
+from hcsoinn.utils.topology.held_out import held_out_scores
 from hcsoinn.utils.topology.inputs import (
     as_features,
     as_label_list,
@@ -28,11 +29,13 @@ from hcsoinn.utils.topology.metric import WIDEST, added_scatter, scatter_without
 from hcsoinn.utils.topology.refinement import REFINEMENTS
 from hcsoinn.utils.topology.scoring import CosineScorer, Scorer, checked_chunks
 from hcsoinn.utils.topology.shortlist import ALPHA, LazyScorer, StaticScorer
+from hcsoinn.utils.topology.temperature import fit_temperature
 from hcsoinn.utils.topology.threads import one_blas_thread
 from hcsoinn.utils.topology.transport import follow
 from hcsoinn.utils.topology.whitened import WhitenedSpace
 
 Matrix = TypeVar("Matrix", np.ndarray, torch.Tensor)  # scores are of the same kind as the features
+WARMEST = 10.0  # At a higher temperature, float32 would round different scores to one probability.
 
 
 class HCSOINN(ClassifierMixin, BaseEstimator):
@@ -84,6 +87,8 @@ class HCSOINN(ClassifierMixin, BaseEstimator):
         The number of nodes, and of clusters before refinement.
     scatter_ : [width, width] or None
         With `whiten`, the sum of the outer products of every sample's deviation from its class mean.
+    temperature_ : float
+        The temperature of `predict_proba`. It is cross-validated on first use after a change, from the clusters alone.
     manifolds_ : dict
         Each label's own arrays, so that learning a class copies no other. The arrays above are gathered from these
         on each access.
@@ -112,6 +117,7 @@ class HCSOINN(ClassifierMixin, BaseEstimator):
     manifolds_: dict[Any, Manifold]
     scatter_: np.ndarray | None
     _scorers: dict[tuple[torch.device, torch.dtype], Scorer]  # made on first use after a change
+    _temperatures: dict[float, float]  # for each α, likewise
 
     def __init__(
         self,
@@ -165,7 +171,7 @@ class HCSOINN(ClassifierMixin, BaseEstimator):
         if not kept:
             for name in ("classes_", "manifolds_", "scatter_", "n_features_in_", "feature_names_in_"):
                 vars(self).pop(name, None)
-            self._scorers = {}
+            self._scorers, self._temperatures = {}, {}
             return self
         if self.scatter_ is not None:
             share = None if X is None else self._share_of_scatter(gone, X, y)
@@ -231,6 +237,11 @@ class HCSOINN(ClassifierMixin, BaseEstimator):
         """The label with the highest score (Eq. 8), [n]. Always an array, since labels may be strings."""
         best = torch.cat(self._by_chunks(X, lambda scorer, chunk: scorer(chunk).argmax(dim=1)))
         return self.classes_[best.numpy(force=True)]
+
+    def predict_proba(self, X: Matrix) -> Matrix:
+        """The probability of each class, [n, classes]: the softmax of `class_scores` over `temperature_`."""
+        scores = torch.cat(self._by_chunks(X, lambda scorer, chunk: scorer(chunk)))
+        return _like(X, (scores / self.temperature_).softmax(dim=1))
 
     def decision_function(self, X: Matrix) -> Matrix:
         """`class_scores`, except that with two classes it is the second's lead over the first, [n]."""
@@ -302,6 +313,17 @@ class HCSOINN(ClassifierMixin, BaseEstimator):
     def n_clusters_(self) -> np.ndarray:
         return np.array([len(manifold.sizes) for manifold in self._in_order()])
 
+    @property
+    def temperature_(self) -> float:
+        self._check_fitted()
+        temperatures, alpha = self._temperatures, self._alpha()
+        if alpha not in temperatures:
+            scores, columns = held_out_scores(
+                self._in_order(), self.scatter_, lambda X, y, held: clone(self).fit(X, y).class_scores(held)
+            )
+            temperatures[alpha] = min(fit_temperature(scores, columns), WARMEST)
+        return temperatures[alpha]
+
     def _learn(
         self, X: ArrayLike, y: ArrayLike, afresh: bool, allowed: ArrayLike | None = None, twin: Self | None = None
     ) -> Self:
@@ -365,7 +387,7 @@ class HCSOINN(ClassifierMixin, BaseEstimator):
 
     def _store(self, manifolds: dict[Any, Manifold]) -> Self:
         self.manifolds_.update({label: rounded(new) if self.whiten else new for label, new in manifolds.items()})
-        self._scorers = {}
+        self._scorers, self._temperatures = {}, {}
         return self
 
     def _check_fitted(self) -> None:
@@ -412,7 +434,7 @@ class HCSOINN(ClassifierMixin, BaseEstimator):
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy or a pickle leaves the scorers behind, as they may be on a device."""
-        return {**super().__getstate__(), "_scorers": {}}
+        return {**super().__getstate__(), "_scorers": {}, "_temperatures": {}}
 
 
 def _like(X: Any, scores: torch.Tensor) -> Any:
