@@ -19,9 +19,11 @@ import torch
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
 from hcsoinn import HCSOINN
-from hcsoinn.models.heads.base import Restorable
-from hcsoinn.models.heads.registry import RIVALS
+from hcsoinn.utils.classifiers.base import IncrementalClassifier
+from hcsoinn.utils.classifiers.fecam import FeCAM
 from hcsoinn.utils.classifiers.ncm import NCM
+from hcsoinn.utils.classifiers.ranpac import RanPAC
+from hcsoinn.utils.classifiers.slda import SLDA
 from hcsoinn.utils.data.catalogue import load_dataset
 from hcsoinn.utils.data.dataset import Dataset
 from hcsoinn.utils.data.tasks import arrange, class_order, split_classes
@@ -30,11 +32,15 @@ from hcsoinn.utils.machine import Machine, Stopwatch
 from hcsoinn.utils.report.tables import Number, Table
 from hcsoinn.utils.storage.state import count_bytes
 
-HEADS: dict[str, Callable[[], Restorable]] = {
+type Head = NCM | HCSOINN | IncrementalClassifier
+
+HEADS: dict[str, Callable[[], Head]] = {
     "NCM": NCM,
-    "HC-SOINN": HCSOINN,
+    "HC-SOINN": partial(HCSOINN, refinement="published"),
     "HC-SOINN-W": partial(HCSOINN, whiten=True),
-    **RIVALS,
+    "RanPAC": RanPAC,
+    "SLDA": SLDA,
+    "FeCAM": FeCAM,
 }
 
 
@@ -45,7 +51,7 @@ def read(path: Path, train_per_class: int | None) -> Dataset:
     return arrange(data, class_order(len(data.class_names), 1993, True), train_per_class, None)
 
 
-def measure(head: Restorable, data: Dataset, device: torch.device) -> list[Number]:
+def measure(head: Head, data: Dataset, device: torch.device) -> list[Number]:
     """Accuracy (%) after the last task, megabytes of state, and seconds to learn."""
     train, test = (torch.as_tensor(split.items, device=device) for split in (data.train, data.test))
     labels = torch.as_tensor(data.train.labels, device=device)

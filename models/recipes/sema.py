@@ -26,9 +26,7 @@ class Settings(LinearHeadSettings):
     rd_epoch: PositiveEpochs = 20
     rd_lr: PositiveFloat = 0.01
     rd_dim: Rank = 128  # the width of a descriptor's code
-    buffer_size: Annotated[int, Field(ge=3, le=MAX_IMAGES)] = (
-        500  # the last training errors in its record
-    )
+    buffer_size: Annotated[int, Field(ge=3, le=MAX_IMAGES)] = 500  # the last training errors in its record
 
     adapt_start_layer: Block = 9  # the blocks that may grow, both ends included
     adapt_end_layer: Block = 11
