@@ -8,7 +8,7 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
 from benchmarks.commands import commands, startup
 from benchmarks.growth import growth
-from benchmarks.head import building, scale, scoring
+from benchmarks.head import building, scale, scoring, teaching
 from benchmarks.loading import loading
 from benchmarks.network import network
 from benchmarks.timing import Bench
@@ -19,7 +19,9 @@ from hcsoinn.utils.errors import UserError
 from hcsoinn.utils.machine import Machine
 from hcsoinn.utils.report.log import log
 
-PARTS = {part.__name__: part for part in (building, scoring, scale, loading, network, startup, commands, growth)}
+PARTS = {
+    part.__name__: part for part in (building, scoring, teaching, scale, loading, network, startup, commands, growth)
+}
 
 
 def main() -> None:

@@ -13,7 +13,6 @@ from sklearn.linear_model import Ridge
 from sklearn.preprocessing import normalize
 
 from hcsoinn import HCSOINN
-from hcsoinn.models.heads.registry import RIVALS
 from hcsoinn.utils.classifiers.fecam import FeCAM
 from hcsoinn.utils.classifiers.ranpac import RanPAC
 from hcsoinn.utils.classifiers.slda import SLDA
@@ -87,10 +86,11 @@ def test_one_sample_a_class_gives_finite_scores(make, count):
 
 @pytest.mark.parametrize("method", ["simplecil", "cllora"])
 def test_a_config_key_switches_the_rivals_on(tiny, method, monkeypatch):
-    monkeypatch.setitem(RIVALS, "RanPAC", lambda: RanPAC(size=200))
-    stream = Stream(tiny, method, rivals=list(RIVALS)).learn(3)
+    monkeypatch.setattr(RanPAC.__init__, "__defaults__", (200,))
+    rivals = ["RanPAC", "SLDA", "FeCAM"]
+    stream = Stream(tiny, method, rivals=rivals).learn(3)
     scores = stream.scores(stream.embed(range(18)))
-    for name in RIVALS:
+    for name in rivals:
         assert (scores[name].argmax(1).numpy() == stream.data.test.labels).mean() > 0.6, name
         assert stream.pipeline.heads[name].facts()["bytes"] > 192 * 192 * 4
 
@@ -102,7 +102,7 @@ def test_the_script_tabulates_every_head(tmp_path, monkeypatch, capsys):
         lines = [[cell.strip() for cell in line.split("|")] for line in capsys.readouterr().out.splitlines()[2:]]
         return {cells[2]: cells[3:5] for cells in lines if len(cells) > 1}
 
-    monkeypatch.setitem(RIVALS, "RanPAC", lambda: RanPAC(size=80))
+    monkeypatch.setattr(RanPAC.__init__, "__defaults__", (80,))
     features, labels = blobs([40] * 5, width=200)
     train, test, path = (features[::2], labels[::2]), (features[1::2], labels[1::2]), tmp_path / "blobs.npz"
     np.savez(path, train_features=train[0], train_labels=train[1], test_features=test[0], test_labels=test[1])
