@@ -5,6 +5,7 @@ import json
 import re
 import shutil
 import tracemalloc
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -82,7 +83,7 @@ def test_learned_images_are_known_by_content(learn, pictures, tmp_path):
     learn("m", folder)
     before = contents(tmp_path / "m")
     (folder / "class-000/0.png").rename(folder / "class-000/renamed.png")
-    assert learn("m", folder).startswith("Nothing to learn")
+    assert "Nothing to learn" in learn("m", folder)
     (folder / "class-001").rename(folder / "other")
     assert re.search(
         r"learned as another class stay in it: 6, such as .*other.0\.png, as 'class-001'", learn("m", folder)
@@ -174,7 +175,10 @@ def test_predict_prints_and_writes_the_best_classes(learn, cli, refusal, picture
         for rank, label in enumerate(np.argsort(-row)[:2], start=1)
     ]
     assert cli("predict", "m", "--top-k", "2", queries[0], *queries[1:], "--csv", "out.csv")[0] == 0
-    assert [*csv.reader((tmp_path / "out.csv").open())] == [["path", "rank", "label", "score"], *expected]
+    assert [*csv.reader((tmp_path / "out.csv").open(encoding="utf-8-sig"))] == [
+        ["path", "rank", "label", "score"],
+        *expected,
+    ]
     lines = cli("predict", "m", pictures / "test", "--top-k=2")[1].splitlines()
     assert [line.split() for line in lines[1:]] == [[rank, score, label, path] for path, rank, label, score in expected]
 
@@ -183,6 +187,31 @@ def test_predict_prints_and_writes_the_best_classes(learn, cli, refusal, picture
     assert "no/out.csv" in refusal("predict", "m", queries[0], "--csv=no/out.csv")
     assert "no images in m" in refusal("predict", "m", "m")
     assert "not a saved model" in refusal("predict", pictures, "m")
+
+
+def test_a_command_replaces_only_its_own_kind_of_file_and_only_with_a_result(learn, cli, refusal, pictures, queries):
+    learn("m", pictures)
+    Path("labels.csv").write_text("path,label\na.png,pear\n")
+    shutil.copy(queries[0], "photo.png")
+    Path("released.csv").write_bytes(b"path,rank,label,score\r\na.png,1,pear,0.5\r\n")
+    for _ in range(2):
+        assert cli("predict", "m", queries[0], "--csv=released.csv")[0] == 0
+        assert cli("evaluate", "m", pictures)[0] == 0
+    assert NAMES[0] in Path("released.csv").read_text()
+    before = contents(Path())
+    assert "labels.csv: predict did not write" in refusal("predict", "m", queries[0], "--csv=labels.csv")
+    assert "photo.png: that is no confusion matrix" in refusal("evaluate", "m", pictures, "--plot=photo.png")
+    assert cli("predict", "m", "absent.png", "--csv=released.csv")[0] == 2
+    assert contents(Path()) == before
+
+
+def test_learn_names_its_classes_and_excel_reads_their_accents(learn, cli, refusal, pictures, queries, tmp_path):
+    (copy_classes(pictures, tmp_path / "p", [0, 1]) / NAMES[0]).rename("p/Crème")
+    assert "Classes in p: Crème, class-001" in learn("m", "p")
+    cli("predict", "m", queries[0], "--csv=out.csv")
+    assert re.fullmatch("\ufeffpath,.*,Crème,.*", Path("out.csv").read_text(encoding="utf-8"), re.DOTALL)
+    Path("p/Crème").rename("p/crème")
+    assert re.search("'crème'.*'Crème'|'Crème'.*'crème'", refusal("learn", "m", "p"))
 
 
 def test_predict_holds_one_batch_at_a_time(learn, pictures, queries):

@@ -11,10 +11,10 @@ import numpy as np
 
 from hcsoinn.models.saved.model import Model
 from hcsoinn.utils.data.folders import Search
-from hcsoinn.utils.data.images import open_image
+from hcsoinn.utils.data.images import open_image, unreadable_images
 from hcsoinn.utils.data.labelled import as_split, read_labelled
-from hcsoinn.utils.errors import UserError
-from hcsoinn.utils.report.confusion import FORMATS, class_table, plot_confusion
+from hcsoinn.utils.errors import UserError, escaped, first_few
+from hcsoinn.utils.report.confusion import FORMATS, class_table, is_confusion_plot, plot_confusion
 from hcsoinn.utils.report.log import log, progress
 from hcsoinn.utils.report.metrics import accuracy
 from hcsoinn.utils.report.tables import csv_cell, format_number
@@ -31,7 +31,7 @@ def predict_files(model: Model, paths: list[Path], top_k: int, table: Path | Non
     with _csv_rows(table) if table else _printed_rows(model.classes) as write:
         for file, scores in model.stream(progress(files, "predicting") if table else files):
             if isinstance(scores, UserError):
-                print("error:", *str(scores).splitlines(), file=sys.stderr)
+                print("error:", scores, file=sys.stderr)
                 unread += 1
                 continue
             for rank, label in enumerate(_best(scores, top_k), start=1):
@@ -39,7 +39,9 @@ def predict_files(model: Model, paths: list[Path], top_k: int, table: Path | Non
             read += 1
         search.report()
         if not read + unread:
-            raise UserError(f"no images in {', '.join(map(str, paths))}")
+            raise UserError(f"no images in {first_few(paths)}")
+        if table and not read:
+            raise UserError(f"no image could be read, so {table} was not written")
     if table:
         log.info(f"Saved {table}. Images: {read}.")
     return not unread
@@ -48,12 +50,16 @@ def predict_files(model: Model, paths: list[Path], top_k: int, table: Path | Non
 def evaluate_files(model: Model, source: Path, picture: Path) -> None:
     if picture.suffix.lower() not in FORMATS or not picture.parent.is_dir():
         raise UserError(f"--plot {picture}: expected a file in an existing folder, ending in {' or '.join(FORMATS)}")
-    whole, held_out = read_labelled(source)
+    if picture.exists() and not is_confusion_plot(picture):
+        raise UserError(
+            f"--plot {picture}: that is no confusion matrix of ours, so it is kept; choose another name"
+        )
+    whole, held_out = read_labelled(source, model.classes)
     classes = held_out or whole
     if held_out:
         log.info(f"{source} is split: only its test images are used")
     if strangers := sorted(classes.keys() - set(model.classes)):
-        raise UserError(f"{source}: {model.folder} has not learned {', '.join(map(repr, strangers))}")
+        raise UserError(f"{source}: {model.folder} has not learned {first_few(map(repr, strangers))}")
     images = as_split(classes, model.classes, open_image)
 
     rows, faults = [], []
@@ -63,7 +69,7 @@ def evaluate_files(model: Model, source: Path, picture: Path) -> None:
         else:
             rows.append(_best(scores, 5))
     if faults:
-        raise UserError("; ".join(faults))
+        raise unreadable_images(faults)
 
     ranked = np.array(rows)
     hits = ranked == images.labels[:, None]
@@ -93,7 +99,7 @@ def _printed_rows(classes: list[str]) -> Iterator[WriteRow]:
     width = max(map(len, ["label", *classes]))
 
     def write(path: str, rank: str, label: str, score: str) -> None:
-        print(f"{rank:>4}  {score:>8}  {label:{width}}  {path}", flush=True)
+        print(escaped(f"{rank:>4}  {score:>8}  {label:{width}}  {path}"), flush=True)
 
     write(*COLUMNS)
     yield write
@@ -103,7 +109,16 @@ def _printed_rows(classes: list[str]) -> Iterator[WriteRow]:
 def _csv_rows(table: Path) -> Iterator[WriteRow]:
     if table.suffix.lower() != ".csv":  # `--csv *.jpg` must not replace a photograph
         raise UserError(f"--csv {table}: the file's name must end in .csv")
+    if table.exists() and not _holds_answers(table):
+        raise UserError(f"--csv {table}: predict did not write that file, so it is kept; choose another name")
     with replacing(table) as file:
-        writer = csv.writer(codecs.getwriter("utf-8")(file, "surrogateescape"))
+        # Excel takes a file for UTF-8 only if it begins with the byte order mark.
+        writer = csv.writer(codecs.getwriter("utf-8-sig")(file, "backslashreplace"))
         writer.writerow(COLUMNS)
         yield lambda *cells: writer.writerow(map(csv_cell, cells))
+
+
+def _holds_answers(table: Path) -> bool:
+    """Whether a file is empty, or has the header that `predict` writes."""
+    with table.open(encoding="utf-8-sig", errors="replace") as file:
+        return file.readline(100).rstrip("\n") == ",".join(COLUMNS) or not table.stat().st_size

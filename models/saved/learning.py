@@ -15,7 +15,7 @@ from hcsoinn.utils.data.dataset import Split
 from hcsoinn.utils.data.images import check_images, open_image
 from hcsoinn.utils.data.labelled import as_split, read_labelled
 from hcsoinn.utils.data.tasks import TaskData
-from hcsoinn.utils.errors import UserError
+from hcsoinn.utils.errors import UserError, first_few
 from hcsoinn.utils.machine import Machine
 from hcsoinn.utils.report.log import log
 from hcsoinn.utils.storage import model_folder
@@ -40,7 +40,8 @@ class Lesson:
                 raise UserError(f"{folder} is the model of an unfinished run; finish that first, with --resume")
             self.settings, ignored = saved_settings(self.saved, own)
         self.ignored = [key for key in keys if key not in own] + ignored
-        self.classes, held_out = read_labelled(source)
+        self.classes, held_out = read_labelled(source, self.saved.manifest.classes if self.saved else ())
+        log.info(f"Classes in {source}: {first_few(self.classes, 10)}")
         if held_out:
             log.info(f"{source} is split: its training images are learned, and its test images left for `evaluate`")
 
@@ -63,7 +64,7 @@ class Lesson:
             images = self._learn(model, new, range(len(model.classes), len(names)))
             added, model.classes = len(names) - len(model.classes), names
             model.index.add(fingerprints, new.labels)
-            model.save(images)
+            model._save(images)
         log.info(
             f"Saved {self.folder}. Classes: {len(names)} ({added} new). Images: {len(model.index)} ({len(new)} new). "
             f"It predicts with {model.head}."
@@ -74,11 +75,7 @@ class Lesson:
         """The images whose content the model has not learned, their fingerprints, and all class names with theirs."""
         names = list(dict.fromkeys([*model.classes, *self.classes]))
         given = as_split(self.classes, names, open_image)
-        try:
-            fingerprints = given.fingerprints()
-        except OSError:
-            check_images(given.items)  # names every such file, and not only the first
-            raise
+        fingerprints = given.fingerprints()
         learned = set(model.index.fingerprints)
         is_new = np.array([fingerprint not in learned for fingerprint in fingerprints])
         self._log_relabelled(model, given.take(np.flatnonzero(~is_new)), [*compress(fingerprints, ~is_new)])

@@ -22,7 +22,7 @@ from hcsoinn.models.task import Batch
 from hcsoinn.utils.config.code import check_named_again, named_files
 from hcsoinn.utils.config.defaults import stored_config
 from hcsoinn.utils.data.dataset import Split
-from hcsoinn.utils.data.images import as_viewed, in_threads, open_image
+from hcsoinn.utils.data.images import in_threads, open_image
 from hcsoinn.utils.data.loader import Loader
 from hcsoinn.utils.data.sample_index import SampleIndex, album
 from hcsoinn.utils.errors import UserError, first_line
@@ -67,10 +67,11 @@ class Model:
         """Each image with its scores [classes], or with the reason why it cannot be read. One batch is in memory."""
         assert self.preprocessing, "only a model of feature files has none"
         view, scale = self.preprocessing.view(augment=False), self.preprocessing.scaler(self.machine.device)
+        min_side = self.preprocessing.min_side()
 
         def pixels(image: Source) -> Tensor | UserError:
             try:
-                return view(as_viewed(image) if isinstance(image, Image.Image) else open_image(os.fspath(image)))
+                return view(open_image(image, min_side=min_side))
             except UserError as error:
                 return error
 
@@ -88,12 +89,12 @@ class Model:
     def embedder(self, split: Split) -> Embedder:
         return Embedder(self.learner, Loader(split, self.preprocessing, self.machine))
 
-    def save(self, images: Split, run: dict[str, Any] | None = None) -> None:
+    def _save(self, images: Split, run: dict[str, Any] | None = None) -> None:
         """Replace the model in the folder, which the caller has claimed. `images` are those of the ledger."""
         learner, heads = self.learner, {name: head.state() for name, head in self.pipeline.heads.items()}
         states = {"learner": self.pipeline.source.state(), "heads": heads, "ledger": self.index.state()}
         albums = self._plan_albums()
-        try:
+        with model_folder.saving(self.folder):
             parts = {name: write_part(self.folder, name, state) for name, state in states.items()}
             for name, ids in albums.items():
                 if self.manifest and ids == self._albums.get(name):
@@ -112,8 +113,6 @@ class Model:
             )
             model_folder.write_manifest(self.folder, manifest)
             self.manifest, self._albums = manifest, {name: ids for name, ids in albums.items() if name in parts}
-        finally:
-            model_folder.tidy(self.folder)
 
     def restore(self, saved: model_folder.Saved) -> None:
         """Become the saved model, which has the same settings."""
@@ -175,6 +174,12 @@ def saved_settings(saved: model_folder.Saved, keys: Mapping[str, Any]) -> tuple[
     """The settings of a model of images, and the keys that have no effect. Keys may repeat them, or be movable."""
     config = stored_config(saved.manifest.config)
     check_named_again(config, keys, saved.folder)
+    weights = config.get("backbone_weights")
+    if weights and not str(weights).endswith(".safetensors") and "backbone_weights" not in keys:
+        raise UserError(
+            f"{saved.folder} names the weights {weights}, and only safetensors are opened on a model's word; "
+            "if you trust the file, name it yourself, with --set backbone_weights=FILE or in changes"
+        )
     if saved.manifest.preprocessing is None:
         raise UserError(f"{saved.folder} was learned from a feature file, so it has no backbone to read images with")
     own_code = {key: keys[key] for key in named_files(config)}  # the files may have moved
@@ -192,7 +197,7 @@ def saved_settings(saved: model_folder.Saved, keys: Mapping[str, Any]) -> tuple[
 
 
 def rebuild(saved: model_folder.Saved, settings: Settings, machine: Machine) -> Model:
-    backbone = factory.make_backbone(settings, machine)
+    backbone = factory.make_backbone(settings, machine, crop=True)
     model = Model(saved.folder, settings, backbone, machine, saved.manifest.planned_tasks)
     model.restore(saved)
     model.pipeline.heads = {name: head for name, head in model.pipeline.heads.items() if head.has_state}

@@ -26,5 +26,5 @@ class Saver(Callback):
             model.classes = self.data.class_names[: task.classes.stop]
             histories = {name: asdict(history) for name, history in pipeline.histories.items()}
             so_far = self.facts | {"histories": histories, "seconds": pipeline.clock.seconds}
-            distributed.on_rank0(partial(model.save, self.data.train, so_far))
+            distributed.on_rank0(partial(model._save, self.data.train, so_far))
             self.folder.drop_checkpoints()

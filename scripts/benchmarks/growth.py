@@ -53,7 +53,7 @@ def large_model(folder: Path, backbone: Extractor, classes: int, images: int) ->
     model.classes = [f"class {label}" for label in range(classes)]
     model.index.add((rng.bytes(FINGERPRINT_BYTES) for _ in labels), labels)
     folder.mkdir()
-    model.save(split)
+    model._save(split)
 
 
 def growth(bench: Bench) -> Table:

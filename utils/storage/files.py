@@ -22,6 +22,16 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
     """Write a file that takes the place of `path` only once it is complete and on the disk."""
     draft = path.with_name(f".{path.name}.{os.getpid()}.tmp")
     try:
+        with drafting(draft, path) as file:
+            yield file
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+@contextmanager
+def drafting(draft: Path, path: Path) -> Iterator[BinaryIO]:
+    """Write `draft`, and rename it to `path` once it is on the disk. After a failure the draft is still there."""
+    try:
         with draft.open("wb") as file:
             yield file
             file.flush()
@@ -31,8 +41,6 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
         if error.errno and error.filename in (None, str(draft)):  # a full disk names no file
             raise OSError(error.errno, error.strerror, str(path)) from None
         raise
-    finally:
-        draft.unlink(missing_ok=True)
 
 
 @contextmanager

@@ -2,11 +2,15 @@
 
 A part's file is named by its checksum and never changes. New parts are written beside the old ones, `model.json` is
 replaced in one step, and only then do the old parts go. So the folder holds one whole model at every moment.
+
+Until the first save is complete, `model.json` has the name `.unfinished`. Parts beside that file are rubbish, whereas
+parts with neither file are a model that has lost its manifest, and are kept.
 """
 
 import json
 import re
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Annotated, Any, NamedTuple
 
@@ -15,12 +19,13 @@ from pydantic import BaseModel, Field, PositiveInt, ValidationError
 from hcsoinn import __version__
 from hcsoinn.utils.data.transforms import Preprocessing
 from hcsoinn.utils.errors import UserError, first_line
-from hcsoinn.utils.storage.files import DRAFT, LOCK, claimed, replacing
+from hcsoinn.utils.storage.files import DRAFT, LOCK, claimed, drafting, replacing
 from hcsoinn.utils.storage.parts import read_part
 from hcsoinn.utils.storage.state import State
 
 FORMAT = 1
 MANIFEST = "model.json"
+UNFINISHED = ".unfinished"
 PART = r"^(learner|heads|ledger|images\d+)-[0-9a-f]{8}\.safetensors$"
 HARMLESS = (LOCK, ".DS_Store", ".gitkeep")  # a folder with only these is empty
 
@@ -58,9 +63,11 @@ def check_vacant(folder: Path) -> None:
     """Refuse to start a model among other files. Those of a first save that was killed do not count."""
     if folder.exists() and not folder.is_dir():
         raise UserError(f"{folder} is a file; a model is a folder")
-    others = (path.name for path in folder.glob("*") if path.name not in HARMLESS and not _is_ours(path.name))
-    if other := next(others, None):
-        raise UserError(f"{folder} holds {other} and no model; choose a new or empty folder")
+    names = sorted(path.name for path in folder.glob("*") if path.name not in HARMLESS)
+    if UNFINISHED not in names and any(re.match(PART, name) for name in names):
+        raise UserError(f"{folder} holds a model's parts but not its {MANIFEST}; put that back, or use another folder")
+    if others := [name for name in names if not _is_ours(name)]:
+        raise UserError(f"{folder} holds {others[0]} and no model; choose a new or empty folder")
 
 
 def read_manifest(folder: Path) -> Manifest:
@@ -90,15 +97,30 @@ def read(folder: Path) -> Saved:
                 raise damaged(folder, first_line(error)) from None
 
 
+@contextmanager
+def saving(folder: Path) -> Iterator[None]:
+    """Write parts and then the manifest in here, holding the folder's lock. What is left over is removed at the end."""
+    if not holds_model(folder):
+        check_vacant(folder)
+        (folder / UNFINISHED).touch()
+    try:
+        yield
+    finally:
+        _tidy(folder)
+
+
 def write_manifest(folder: Path, manifest: Manifest) -> None:
-    with replacing(folder / MANIFEST) as file:
+    path = folder / MANIFEST
+    with replacing(path) if path.exists() else drafting(folder / UNFINISHED, path) as file:
         file.write(json.dumps(manifest.model_dump(), indent=1).encode())
 
 
-def tidy(folder: Path) -> None:
+def _tidy(folder: Path) -> None:
     """Remove our files that the model does not name. Only for the holder of the folder's lock."""
+    if not holds_model(folder) and not (folder / UNFINISHED).exists():
+        return
     needed = {MANIFEST, *(read_manifest(folder).parts.values() if holds_model(folder) else ())}
-    for path in folder.iterdir():
+    for path in sorted(folder.iterdir(), key=lambda path: path.name == UNFINISHED):  # the mark goes last
         if path.name not in needed and _is_ours(path.name):
             with suppress(PermissionError):  # Windows keeps a file that a reader has open; the next save removes it
                 path.unlink()
@@ -108,11 +130,12 @@ def remove(folder: Path) -> None:
     """Delete the model in a folder, if there is one. Any other files stay."""
     if folder.exists():
         with claimed(folder):
+            (folder / UNFINISHED).touch()
             (folder / MANIFEST).unlink(missing_ok=True)
-            tidy(folder)
+            _tidy(folder)
 
 
 def _is_ours(name: str) -> bool:
     if draft := DRAFT.fullmatch(name):
         name = draft["name"]
-    return name == MANIFEST or bool(re.match(PART, name))
+    return name in (MANIFEST, UNFINISHED) or bool(re.match(PART, name))
