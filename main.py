@@ -43,7 +43,7 @@ def run(argv: list[str]) -> None:
     from hcsoinn.models.engine.registry import make_settings, quick
 
     try:
-        settings, ignored = make_settings((quick(keys) if args.quick else keys) | overrides)
+        settings, ignored = make_settings(quick(keys, overrides) if args.quick else keys | overrides)
     except UserError as error:
         raise UserError(f"{args.config}{' with --set' if overrides else ''}: {error}") from None
     if args.dry_run:

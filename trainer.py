@@ -1,7 +1,7 @@
 """An experiment: the loop over its seeds, and what each seed's run is made of."""
 
 from contextlib import ExitStack
-from functools import cache, cached_property, partial
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -54,26 +54,23 @@ class Experiment:
         settings.check_classes(n_classes)
         self.tasks = split_classes(n_classes, settings.init_cls, settings.increment)
         self.digests = factory.digests(settings, self.data) | code_digests(settings.model_dump())
+        self._backbone: Extractor | None = None
         self.request = Request(self.describe(settings), cache(lambda version: self.describe(self._under(version))))
 
-    @cached_property
-    def backbone(self) -> Extractor:
-        backbone = factory.make_backbone(self.settings, self.machine)
-        if is_feature_file(self.settings.dataset):
-            backbone.width = self.data.train.items.shape[1]
-        return backbone
+    def backbone(self, settings: Settings) -> Extractor:
+        """The one that all seeds share. The first release took an image size that does not fit the patch."""
+        if self._backbone is None:
+            self._backbone = factory.make_backbone(settings, self.machine, crop=settings.defaults_version == 1)
+            if is_feature_file(settings.dataset):
+                self._backbone.width = self.data.train.items.shape[1]
+        return self._backbone
 
     def describe(self, settings: Settings) -> Description:
         return Description(settings.model_dump(mode="json"), self.digests)
 
-    def run(
-        self, output: Path | None = None, resume: bool = True, force: bool = False, root: Path = LOGS
-    ) -> list[EasyDict]:
-        """The results of each seed, in `output` or else in a folder under `root`.
-
-        A finished seed is not run again unless `force` is set, and a stopped one goes on if `resume` is.
-        """
-        output = output or on_rank0(partial(self._default_output, root, resume, force))
+    def run(self, output: Path | None = None, resume: bool = True, force: bool = False) -> list[EasyDict]:
+        """The results of each seed. A finished one runs again only with `force`; a stopped one goes on if `resume`."""
+        output = output or on_rank0(partial(self.default_output, LOGS, resume, force))
         on_rank0(partial(self.request.check, output, self.settings.seed, force))
         runs = []
         for seed in self.settings.seed:
@@ -89,7 +86,8 @@ class Experiment:
             log.info(f"\n{closing_table(runs[-1])}\nResults, log, plot and model: {folder.path}")
         return runs
 
-    def _default_output(self, root: Path, resume: bool, force: bool) -> Path:
+    def default_output(self, root: Path, resume: bool = False, force: bool = False) -> Path:
+        """The folder under `root` that holds this experiment already, or else a new one."""
         for output in self.request.outputs_of(root):
             # A run of earlier defaults is not the one that --force would make again, so it is left as it is.
             if not force or _defaults_version(RunFolder.all_in(output)[0]) == self.settings.defaults_version:
@@ -121,10 +119,11 @@ class Run:
         self.order = self.order[: settings.max_classes]
         self.data: Dataset = arrange(experiment.data, self.order, settings.train_per_class, settings.test_per_class)
         self.tasks: list[TaskData] = class_incremental(self.data, experiment.tasks)
-        self.model = Model(folder.model, settings, experiment.backbone, experiment.machine, len(self.tasks))
+        backbone = experiment.backbone(settings)
+        self.model = Model(folder.model, settings, backbone, experiment.machine, len(self.tasks))
         self.pipeline, self.source = self.model.pipeline, self.model.pipeline.source
         self.source.train, self.source.test = map(self.model.embedder, (self.data.train, self.data.test))
-        self.precisions = [experiment.backbone.precision]
+        self.precisions = [backbone.precision]
 
     def execute(self, resume: bool, force: bool) -> None:
         folder, experiment = self.folder, self.experiment

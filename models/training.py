@@ -67,9 +67,10 @@ def train(
     A resumed run calls `fit` again, and this function then skips the epochs that it had finished.
     """
     trained = list(parameters)
-    learner.requires_grad_(False).train()
+    learner.requires_grad_(False)
     for parameter in trained:
         parameter.requires_grad_(True)
+    learner.train()  # a backbone whose weights are all frozen stays in evaluation mode
     log.debug(f"Trainable params: {sum(parameter.numel() for parameter in trained)}")
     optimizer = OPTIMIZERS[plan.optimizer](trained, weight_decay=plan.weight_decay)
 

@@ -9,7 +9,7 @@ from types import ModuleType
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from hcsoinn import models
-from hcsoinn.backbone.names import TINY
+from hcsoinn.backbone.names import TINY, nearest_size
 from hcsoinn.models.engine.settings import Settings
 from hcsoinn.utils.config import code
 from hcsoinn.utils.config.defaults import with_earlier_defaults
@@ -55,7 +55,8 @@ METHODS = {
 }
 SHARED = ("__init__", "base", "task", "training", "linear_head", "plan")  # the files of models/ that are no method
 PUBLISHED_NAMES = {"simplecil_hc_soinn": "simplecil_hcsoinn"}
-QUICK = {"backbone_type": TINY, "image_size": 96, "train_per_class": 8, "test_per_class": 4, "max_epochs": 1}
+QUICK = {"backbone_type": TINY, "train_per_class": 8, "test_per_class": 4, "max_epochs": 1}
+QUICK_SIZE = 96  # pixels, or the nearest size that fits the patch
 
 
 def unlisted_files() -> dict[str, Path]:
@@ -89,9 +90,12 @@ def find_method(name: str) -> Method:
     raise UserError(f"model_name: {fault}{suggest(name, known) or f'; choose from {", ".join(known)}, or a .py file'}")
 
 
-def quick(keys: Mapping[str, Any]) -> dict[str, Any]:
-    """The keys scaled down for a trial on a CPU. A file of weights stays only if it is ViT-Tiny's."""
-    return {**keys, **QUICK} | ({} if keys.get("backbone_type") == TINY else {"backbone_weights": None})
+def quick(keys: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
+    """The keys scaled down for a trial on a CPU, and then overridden. A file of weights stays if it is ViT-Tiny's."""
+    small = {**keys, **QUICK, "image_size": nearest_size(str(overrides.get("backbone_type", TINY)), QUICK_SIZE)}
+    if keys.get("backbone_type") != TINY:
+        small["backbone_weights"] = None
+    return small | dict(overrides)
 
 
 def make_settings(keys: Mapping[str, Any]) -> tuple[Settings, list[str]]:

@@ -3,16 +3,22 @@
 import argparse
 import sys
 import traceback
+from dataclasses import replace
 from pathlib import Path
 
-from hcsoinn.models.engine.callbacks import Callback
+from easydict import EasyDict
+
+from hcsoinn.models.engine.rescore import Rescoring, finished_seeds
+from hcsoinn.models.heads.settings import HeadSettings
 from hcsoinn.trainer import Experiment
 from hcsoinn.utils.config.arguments import Parser, choose_machine
+from hcsoinn.utils.config.code import check_named_again
+from hcsoinn.utils.config.defaults import stored_config
 from hcsoinn.utils.config.files import read_overrides
-from hcsoinn.utils.errors import UserError
+from hcsoinn.utils.errors import UserError, one_line
 from hcsoinn.utils.machine import Machine
 from hcsoinn.utils.report.plots import save_figure
-from hcsoinn.utils.storage import run_folder
+from hcsoinn.utils.storage.run_folder import RunFolder
 
 from . import ablation, accuracy, drift, rehearsal, sweeps, timing, tsne
 from .runs import BASELINES, DATASETS, Recipe, Run
@@ -39,6 +45,9 @@ def parse(argv: list[str]) -> argparse.Namespace:
     parser.add_argument("--as-published", action="store_true", help="use the configs in exps/paper where there is one")
     parser.add_argument("--output", type=Path, default="logs", metavar="DIR", help="where all goes (default: logs)")
     parser.add_argument("--dry-run", action="store_true", help="check the configs, list the runs, and stop")
+    if study and study.record:
+        parser.add_argument("--run", type=Path, metavar="RUN_DIR", help="read this finished run, and train nothing")
+    parser.set_defaults(run=None)
     parser.add_settings_options()
     parser.add_data_options()
     parser.add_machine_options()
@@ -49,8 +58,13 @@ def reproduce(args: argparse.Namespace) -> int:
     study = STUDIES[args.study]
     datasets, methods = dict.fromkeys(args.dataset or study.datasets), dict.fromkeys(args.method or study.methods)
     runs = [run for dataset in datasets for method in methods for run in study.runs(dataset, method)]
+    recipe = Recipe(read_overrides(args.set), args.quick, args.as_published, study.record)
+    if args.run:
+        stored = stored_config(finished_seeds(args.run)[0].read().config) | {"heads": None}
+        check_named_again(stored, recipe.overrides, args.run)
+        runs, recipe = runs[:1], replace(recipe, finished=stored)
     for run in runs:
-        run.configure(Recipe(read_overrides(args.set), args.quick, args.as_published))
+        run.configure(recipe)
     if args.dry_run:
         print(*(run.title for run in runs), sep="\n")
         return 0
@@ -61,22 +75,41 @@ def reproduce(args: argparse.Namespace) -> int:
     for number, run in enumerate(runs, start=1):
         print(f"\n=== Run {number} of {len(runs)}: {run.title}", flush=True)
         try:
-            execute(run, study.watcher, machine, args.data_root, args.output)
+            execute(run, study, machine, args)
         except (UserError, OSError) as error:
-            print(f"error: {run.title}:", *str(error).splitlines(), file=sys.stderr)
+            print(f"error: {run.title}:", one_line(str(error)), file=sys.stderr)
         except Exception:  # such as a GPU out of memory, which need not cost the other runs their night
             traceback.print_exc()
 
-    show(study, runs, folder, f"{study.name}{'-as-published' * args.as_published}{'-quick' * args.quick}")
+    flags = [name for name, given in (("as-published", args.as_published), ("quick", args.quick)) if given]
+    show(study, runs, folder, "-".join([study.name, *flags]))
     return 0 if all(run.seeds for run in runs) else 1
 
 
-def execute(run: Run, watcher: type[Callback] | None, machine: Machine, data_root: Path, output: Path) -> None:
-    """A watched run has other heads and results than its config's, so it has a folder apart."""
-    experiment = Experiment(run.settings, machine, data_root, watcher)
-    output = output / "paper" / watcher.__name__.lower() if watcher else output
-    place = run_folder.default_output(experiment.config, experiment.digests).relative_to("logs")
-    run.seeds = experiment.run(output / place)
+def execute(run: Run, study: Study, machine: Machine, args: argparse.Namespace) -> None:
+    if study.record:
+        keys = run.settings.model_dump(mode="json", include=set(HeadSettings.model_fields))
+        keys["heads"] = study.rescored_heads(run)
+        seeds = finished_seeds(args.run) if args.run else recorded_seeds(run, machine, args.data_root, args.output)
+        run.seeds = [EasyDict(Rescoring(seed, keys).results(machine, study.analysis)) for seed in seeds]
+        return
+    experiment = Experiment(run.settings, machine, args.data_root, study.analysis)
+    # An analysis may change a run's heads, so its runs are kept apart.
+    root = args.output / "paper" / study.analysis.__name__.lower() if study.analysis else args.output
+    run.seeds = experiment.run(experiment.default_output(root))
+
+
+def recorded_seeds(run: Run, machine: Machine, data_root: Path, root: Path) -> list[RunFolder]:
+    """The run's folders, once it has finished. A record of every image serves whichever heads its run had."""
+    experiment = Experiment(run.settings, machine, data_root)
+    whole = replace(experiment.request, today=experiment.describe(run.settings.model_copy(update={"record": "all"})))
+    for output in whole.outputs_of(root, ignored=[*HeadSettings.model_fields, "the content of heads"]):
+        seeds = [RunFolder(output / f"seed_{seed}") for seed in run.settings.seed]
+        if all(seed.is_finished() for seed in seeds):
+            print(f"Reading the record of {output}")
+            return seeds
+    experiment.run(output := experiment.default_output(root))
+    return [RunFolder(output / f"seed_{seed}") for seed in run.settings.seed]
 
 
 def show(study: Study, runs: list[Run], folder: Path, name: str) -> None:
@@ -92,7 +125,7 @@ def main(argv: list[str]) -> int:
     try:
         return reproduce(parse(argv))
     except (UserError, OSError) as error:
-        print("error:", *str(error).splitlines(), file=sys.stderr)
+        print("error:", one_line(str(error)), file=sys.stderr)
         return 2
     except KeyboardInterrupt:
         return 130

@@ -8,7 +8,8 @@ from matplotlib.ticker import MaxNLocator
 
 from hcsoinn.models.engine.callbacks import Callback
 from hcsoinn.models.engine.embedding import Embedder
-from hcsoinn.utils.data.loader import Loader
+from hcsoinn.models.engine.live import LiveSource
+from hcsoinn.utils.data.tasks import TaskData
 from hcsoinn.utils.report.plots import MARKERS, draw_mean, panels
 from hcsoinn.utils.report.tables import Number, Table
 
@@ -33,14 +34,16 @@ def procrustes_distance(before: np.ndarray, after: np.ndarray) -> float:
 class Drift(Callback):
     """Finds `distances` [tasks, classes], on all training images of the first task, in that task's space."""
 
-    def after_task(self, train: Loader, test: Embedder) -> None:
-        first = self.learner.tasks[0]
-        ids = train.split.ids_of(first)
-        if len(self.learner.tasks) == 1:
-            self.images = Embedder(self.learner, train)  # its own, which no head sees
-        features = self.images(ids, self.learner.space(0)).flatten(1).numpy(force=True)
-        now = [features[train.split.labels[ids] == label] for label in first]
-        if len(self.learner.tasks) == 1:
+    source: LiveSource
+
+    def on_task_end(self, task: TaskData) -> None:
+        source, is_first = self.source, len(self.source.tasks) == 1
+        if is_first:
+            self.ids = task.train_ids
+            self.images = Embedder(source.learner, source.train.loader)  # its own, which no head sees
+        features = self.images(self.ids, source.space(0)).flatten(1).numpy(force=True)
+        now = [features[source.labels(self.ids) == label] for label in source.tasks[0]]
+        if is_first:
             self.reference = now
         self.findings.setdefault("distances", []).append([*map(procrustes_distance, self.reference, now, strict=False)])
 
@@ -49,7 +52,7 @@ class Figure1(Study):
     """Figure 1: the Procrustes distance of the first task's classes from their first shape (Eq. 3)."""
 
     datasets, methods = ("cifar", "cub"), ("dualprompt", "coda_prompt", "cllora")
-    watcher = Drift
+    analysis = Drift
 
     def runs(self, dataset: str, method: str) -> list[Run]:
         return [Run(dataset, method, keys={"use_hc_soinn": False, "use_feature_alignment": False})]

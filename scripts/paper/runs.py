@@ -48,10 +48,11 @@ REHEARSAL = {  # of Table 7
 METHODS = BASELINES | REHEARSAL
 
 STAR = {"use_feature_alignment": True}  # keys for a study that needs STAR, whether or not the features drift
-PAPER_HEADS = {"use_whitening": False}
+PUBLISHED_RULE = {"hcsoinn_refinement": "published"}
 
 # A user's change to any other key makes it another experiment than the paper's.
-HARMLESS = {"seed", "precision", "device", "backbone_weights", "prefix", "print_forget", *HeadSettings.model_fields}
+HARMLESS = {"seed", "precision", "device", "backbone_weights", "prefix", "print_forget", "record"}
+HARMLESS |= {"defaults_version", *HeadSettings.model_fields}
 
 
 @dataclass(frozen=True)
@@ -61,6 +62,8 @@ class Recipe:
     overrides: Mapping[str, Any]
     quick: bool
     as_published: bool
+    record: bool | str = False  # what the study needs a run's record to hold
+    finished: Mapping[str, Any] | None = None  # the config of a finished run, to be read in place of the paper's
 
 
 @dataclass(eq=False)
@@ -79,9 +82,17 @@ class Run:
         path = SHIPPED / DATASETS[self.dataset].folder / f"{METHODS[self.method].config}.json"
         published = SHIPPED / "paper" / path.relative_to(SHIPPED)
         path = published if recipe.as_published and published.exists() else path
-        keys = read_config(str(path)) | dict(self.keys) | ({"precision": "float32"} if recipe.as_published else {})
+        keys = read_config(str(path)) | dict(self.keys) | PUBLISHED_RULE
+        if recipe.as_published:
+            keys["precision"] = "float32"
+        if recipe.record:
+            keys["record"] = recipe.record
+        if recipe.finished:
+            asked = {**recipe.finished, **PUBLISHED_RULE, **recipe.overrides}
+        else:
+            asked = quick(keys, recipe.overrides) if recipe.quick else {**keys, **recipe.overrides}
         try:
-            self.settings, _ = make_settings({**(quick(keys) if recipe.quick else keys), **recipe.overrides})
+            self.settings, _ = make_settings(asked)
         except UserError as error:
             raise UserError(f"{path.relative_to(SHIPPED.parent)} with --set: {error}") from None
         shipped, _ = make_settings(keys)
@@ -96,16 +107,16 @@ class Run:
 
     @property
     def method_label(self) -> str:
-        return self.settings.model_name if "model_name" in self.changed else METHODS[self.method].label
+        return Path(self.settings.model_name).name if "model_name" in self.changed else METHODS[self.method].label
 
     @property
     def title(self) -> str:
-        return f"{self.method_label}{' with KAC' * bool(self.keys.get('use_kac'))} on {self.data_label}"
+        return f"{self.method_label}{' with KAC' if self.keys.get('use_kac') else ''} on {self.data_label}"
 
     @property
     def scale(self) -> str:
         """The end of a picture's title, as a picture travels without its notes."""
-        return " (scaled down)" * self.seeds[0].scaled_down
+        return " (scaled down)" if self.seeds[0].scaled_down else ""
 
     @property
     def caption(self) -> str:
@@ -123,10 +134,15 @@ class Run:
         limits = {limit.partition("=")[0] for limit in self.settings.scaled_down}
         values = self.settings.model_dump(mode="json")
         changes = [f"{key}={Path(str(values[key])).name}" for key in self.changed if key not in limits]
-        notes = [*self.seeds[0].notes, *[f"Changed: {', '.join(changes)}"] * bool(changes), *self._other_data()]
+        notes = list(self.seeds[0].notes)
+        if changes:
+            notes.append(f"Changed: {', '.join(changes)}")
+        notes += self._other_data()
         if self.comparable and (precision := self.seeds[0].environment.precision) != "float32":
             notes.append(f"The backbone ran in {precision}, and the paper's in float32")
-        return notes + ["Not the paper's experiment, so not set against its figures"] * (not self.comparable)
+        if not self.comparable:
+            notes.append("Not the paper's experiment, so not set against its figures")
+        return notes
 
     def _other_data(self) -> list[str]:
         if not self.seeds or not HARMLESS.issuperset(self.changed):

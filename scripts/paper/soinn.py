@@ -1,17 +1,12 @@
-"""SOINN with no clustering before it, in the form that gave the paper's Table 5."""
-
-from typing import Any
+"""SOINN with no clustering before it, in the form that gave the paper's Table 5. It is a head in one file."""
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from hcsoinn.models.base import Learner
 from hcsoinn.models.heads.base import Head
-from hcsoinn.models.task import Task
 from hcsoinn.utils.classifiers.ncm import NCM, cosines
-from hcsoinn.utils.storage.state import State
 from hcsoinn.utils.topology.refinement import NEIGHBOUR_RATE
 from hcsoinn.utils.topology.sphere import slerp_weights, unit
 
@@ -61,39 +56,33 @@ def _prune(nodes: np.ndarray, ages: list[dict[int, int]]) -> tuple[np.ndarray, l
     ]
 
 
-class SoinnHead(Head):
-    """SOINN's nodes under Eq. 7, so that only the way in which they were built differs from HC-SOINN."""
+class Head:
+    """SOINN's nodes under Eq. 7, so that only the way in which they were built differs from HC-SOINN.
 
-    def __init__(self, learner: Learner) -> None:
-        super().__init__(learner)
+    With `by_vote` it is the paper's Pure SOINN: the three nearest nodes vote, and the class means play no part.
+    """
+
+    def __init__(self, alpha: float = 0.5, by_vote: bool = False) -> None:
+        self.alpha, self.by_vote = alpha, by_vote
         self.means = NCM()
         self.nodes: list[Tensor] = []  # [k, width] for each class
 
-    def add(self, task: Task) -> None:
-        features, labels = task.features(self.learner.segments).flatten(1), task.labels
+    @property
+    def n_nodes_(self) -> list[int]:
+        return [len(own) for own in self.nodes]
+
+    def partial_fit(self, features: Tensor, labels: Tensor) -> None:
         self.means.partial_fit(features, labels)
-        for label in task.classes:
+        for label in labels.unique().tolist():
             own = unit(features[labels == label].double().numpy(force=True))
             first = np.random.default_rng(label).permutation(len(own))[:2]
             self.nodes.append(features.new_tensor(grow_nodes(own, own[first]) if len(own) > 1 else own))
 
-    def scores(self, features: Tensor) -> Tensor:
-        queries = features.flatten(1)
-        to_node = nearest_nodes(queries, self.nodes, 1)[:, :, 0]
-        return torch.lerp(to_node, self.means.class_scores(queries), self.learner.settings.hcsoinn_alpha)
-
-    def state(self) -> State:
-        return {"means": self.means.state(), "nodes": torch.cat(self.nodes)}
-
-    def facts(self) -> dict[str, Any]:
-        return super().facts() | {"nodes": [len(own) for own in self.nodes]}
-
-
-class VotingHead(SoinnHead):
-    """The paper's Pure SOINN: the three nearest nodes vote, each with one over its distance. No class mean."""
-
-    def scores(self, features: Tensor) -> Tensor:
-        return vote(features.flatten(1), self.nodes)
+    def class_scores(self, features: Tensor) -> Tensor:
+        if self.by_vote:
+            return vote(features, self.nodes)
+        to_node = nearest_nodes(features, self.nodes, 1)[:, :, 0]
+        return torch.lerp(to_node, self.means.class_scores(features), self.alpha)
 
 
 def nearest_nodes(queries: Tensor, nodes: list[Tensor], count: int) -> Tensor:

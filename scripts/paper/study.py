@@ -24,7 +24,8 @@ class Study(ABC):
     datasets: Sequence[str] = tuple(DATASETS)  # the paper's choice, unless the user makes another
     methods: Sequence[str] = tuple(BASELINES)
     suited: Sequence[str] = tuple(BASELINES)  # the methods that the user may choose
-    watcher: type[Callback] | None = None  # without one, its runs are those of main.py
+    record: bool | str = False  # as the config key. With a record, the study rescores it with `rescored_heads`
+    analysis: type[Callback] | None = None  # it looks into that rescoring, or else into a run of its own
 
     @property
     def name(self) -> str:
@@ -36,6 +37,10 @@ class Study(ABC):
 
     def runs(self, dataset: str, method: str) -> list[Run]:
         return [Run(dataset, method)]
+
+    def rescored_heads(self, run: Run) -> list[Any]:
+        """As the config key `heads`."""
+        return ["FC"]
 
     @abstractmethod
     def table(self, runs: Sequence[Run]) -> Table:

@@ -5,41 +5,34 @@ from typing import Any, NamedTuple
 
 from matplotlib.figure import Figure
 
-from hcsoinn.models.engine.callbacks import Callback
-from hcsoinn.models.engine.pipeline import Pipeline
+from hcsoinn.models.heads.registry import HEADS
 from hcsoinn.utils.report.plots import draw_mean, panels
 
-from .runs import PAPER_HEADS, Run
+from .runs import Run
 from .study import NodeTable
-from .variants import Variants
 
 
 class Sweep(NamedTuple):
     symbol: str
-    key: str
+    option: str
     values: tuple[float, ...]
     star: bool = False
+
+    @property
+    def head(self) -> str:
+        return "HC-SOINN+STAR" if self.star else "HC-SOINN"
 
     def heads(self) -> dict[str, Any]:
         return {f"{self.symbol} = {value:g}": value for value in self.values}
 
 
 SWEEPS = (
-    Sweep("α", "hcsoinn_alpha", (0.0, 0.2, 0.4, 0.5, 0.6, 0.8, 1.0)),
-    Sweep("K_init", "hcsoinn_max_proto_per_class", (20, 40, 60, 80, 100, 500)),
-    Sweep("age_max", "hcsoinn_soinn_ad", (1, 3, 5, 10, 20, 30)),
-    Sweep("passes", "hcsoinn_soinn_max_iter", (0, 1, 2, 3, 4, 5)),
-    Sweep("λ", "star_lambda", (0.9, 0.95, 0.99, 0.999, 1.0), star=True),
+    Sweep("α", "alpha", (0.0, 0.2, 0.4, 0.5, 0.6, 0.8, 1.0)),
+    Sweep("K_init", "k_init", (20, 40, 60, 80, 100, 500)),
+    Sweep("age_max", "age_max", (1, 3, 5, 10, 20, 30)),
+    Sweep("passes", "passes", (0, 1, 2, 3, 4, 5)),
+    Sweep("λ", "lam", (0.9, 0.95, 0.99, 0.999, 1.0), star=True),
 )
-
-
-class Sweeps(Callback):
-    def __init__(self, pipeline: Pipeline) -> None:
-        super().__init__(pipeline)
-        variant = Variants(self.learner)
-        for sweep in SWEEPS:
-            if self.learner.settings.use_feature_alignment or not sweep.star:
-                pipeline.heads |= {name: variant(sweep.star, **{sweep.key: x}) for name, x in sweep.heads().items()}
 
 
 class Figure4(NodeTable):
@@ -47,10 +40,12 @@ class Figure4(NodeTable):
 
     datasets: Sequence[str] = ("cifar",)
     methods: Sequence[str] = ("coda_prompt",)
-    watcher = Sweeps
+    record = True  # STAR is swept over λ alone, which changes no anchor
 
-    def runs(self, dataset: str, method: str) -> list[Run]:
-        return [Run(dataset, method, keys=PAPER_HEADS)]
+    def rescored_heads(self, run: Run) -> list[Any]:
+        sweeps = [sweep for sweep in SWEEPS if run.settings.use_feature_alignment or not sweep.star]
+        swept = [{"type": s.head, "name": name, s.option: value} for s in sweeps for name, value in s.heads().items()]
+        return ["FC", "NCM", *dict.fromkeys(sweep.head for sweep in sweeps), *swept]
 
     def picture(self, runs: Sequence[Run]) -> Figure:
         """A row for each run, on one scale, so that a flat curve looks flat."""
@@ -64,10 +59,10 @@ class Figure4(NodeTable):
                 for figure_name, marker in (("average", "o"), ("last", "s")):
                     by_seed = [[seed.heads[name][figure_name] for name in sweep.heads()] for seed in run.seeds]
                     draw_mean(axes, range(len(sweep.values)), by_seed, marker=marker, label=figure_name.capitalize())
-                if (default := getattr(run.settings, sweep.key)) in sweep.values:
+                if (default := getattr(run.settings, HEADS[sweep.head].options[sweep.option])) in sweep.values:
                     axes.axvline(sweep.values.index(default), color="grey", linestyle=":", label="The run's value")
                 axes.set_xticks(range(len(sweep.values)), [f"{value:g}" for value in sweep.values])
-                axes.set_xlabel(f"{sweep.symbol}{', with STAR' * sweep.star}")
+                axes.set_xlabel(f"{sweep.symbol}{', with STAR' if sweep.star else ''}")
             own[0].set_ylabel("Top-1 accuracy (%)")
             own[len(SWEEPS) // 2].set_title(run.caption, parse_math=False)
         figure.legend(*grid[0].get_legend_handles_labels(), loc="outside lower center", ncols=3, frameon=False)

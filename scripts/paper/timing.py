@@ -1,20 +1,21 @@
 """Tables 3 and 4: what each head costs in the last task, in training and in inference."""
 
 from collections.abc import Sequence
+from copy import copy
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from hcsoinn.models.engine.callbacks import Callback
 from hcsoinn.models.engine.embedding import BATCH_SIZE, Embedder
+from hcsoinn.models.engine.live import LiveSource
 from hcsoinn.models.engine.pipeline import Pipeline
-from hcsoinn.models.heads.base import Head
-from hcsoinn.models.heads.registry import make_heads
-from hcsoinn.models.task import Batch, Task
+from hcsoinn.models.heads.base import make_heads
+from hcsoinn.models.task import Batch
 from hcsoinn.utils.data.loader import Loader
+from hcsoinn.utils.data.tasks import TaskData
 from hcsoinn.utils.machine import Stopwatch
 from hcsoinn.utils.report.tables import Table
 
@@ -25,67 +26,48 @@ from .study import HeadTable
 PASSES = 3  # over the test images
 
 
-class Alone(Head):
-    """A head that shares no features with the others, and so takes the time that it would in a run of its own."""
-
-    reads_training_features = False  # of those that the pipeline embeds
-
-    def __init__(self, head: Head) -> None:
-        super().__init__(head.learner)
-        self.head = head
-        self.images: Embedder | None = None
-
-    def prepare(self, task: Task) -> None:
-        self.images = self.images or Embedder(self.learner, task.loader)
-        self.images.keep(self.head.stored_images())
-        self.task = replace(task, embed=self.images)
-        self.head.prepare(self.task)
-
-    def follow(self, task: Task) -> None:
-        self.head.follow(self.task)
-
-    def add(self, task: Task) -> None:
-        self.head.add(self.task)
-
-    def scores(self, features: Tensor) -> Tensor:
-        return self.head.scores(features)
-
-    def facts(self) -> dict[str, Any]:
-        return self.head.facts()
-
-
 class Timing(Callback):
-    """Finds the last task's seconds by phase. The tasks before it are the warm-up."""
+    """Finds the last task's seconds by phase. The tasks before it are the warm-up.
 
-    def __init__(self, pipeline: Pipeline) -> None:
+    Each head gets its own features and builds its own nodes, so it takes the time that it would in a run of its own.
+    """
+
+    source: LiveSource
+
+    def __init__(self, pipeline: Pipeline[LiveSource]) -> None:
         super().__init__(pipeline)
-        pipeline.heads = {name: Alone(make_heads(self.learner)[name]) for name in pipeline.heads}  # nor any nodes
+        self.sources = {name: copy(self.source) for name in pipeline.heads}  # they share the learner and its tasks
+        for name, own in self.sources.items():
+            own.train = Embedder(own.learner, own.train.loader)
+            pipeline.heads[name] = make_heads(own, own.learner.settings)[name]
         self.before: dict[str, float] = {}
 
-    def after_task(self, train: Loader, test: Embedder) -> None:
+    def on_task_end(self, task: TaskData) -> None:
+        for name, own in self.sources.items():
+            own.keep(self.pipeline.heads[name].stored_images())
         so_far = dict(self.pipeline.clock.seconds)
-        if len(self.learner.tasks) == self.learner.n_tasks:
+        if len(self.source.tasks) == self.source.n_tasks:
             self.findings["training"] = {phase: so_far[phase] - self.before.get(phase, 0) for phase in so_far}
-            self.findings["inference"] = self._inference(test.loader)
+            self.findings["inference"] = self._inference(self.source.test.loader)
         self.before = so_far
 
     @torch.no_grad()
     def _inference(self, test: Loader) -> dict[str, float]:
         """With nothing cached, and without the time to decode images."""
-        learner, clock = self.learner, Stopwatch(self.pipeline.device)
+        learner, clock = self.source.learner, Stopwatch(self.source.device)
         size, ids = learner.embed_batch_size or BATCH_SIZE[clock.device.type], np.arange(len(test.split))
         for images, labels in test(np.split(ids, range(size, len(ids), size)) * PASSES):
             with clock("backbone"):
                 features = learner.embed(Batch(images, labels, learner.backbone), learner.segments)
             for name, head in self.pipeline.heads.items():
                 with clock(name):
-                    head.scores(features).topk(min(5, learner.tasks[-1].stop)).indices.cpu()
+                    head.scores(self.source.as_queries(features)).topk(min(5, learner.tasks[-1].stop)).indices.cpu()
         return {phase: seconds / PASSES for phase, seconds in clock.seconds.items()}
 
 
 class TimingTable(HeadTable):
     datasets, methods, suited = ("cifar",), ("coda_prompt",), LINEAR
-    watcher = Timing
+    analysis = Timing
 
     def runs(self, dataset: str, method: str) -> list[Run]:
         return with_kac(Run(dataset, method, ("FC", "NCM", *TOPOLOGIES), STAR))

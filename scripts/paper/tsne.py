@@ -11,14 +11,14 @@ from matplotlib.lines import Line2D
 from sklearn.manifold import TSNE
 
 from hcsoinn.models.engine.callbacks import Callback
-from hcsoinn.models.engine.embedding import Embedder
+from hcsoinn.models.heads.base import in_space
 from hcsoinn.models.heads.plugin import TopologyHead
-from hcsoinn.utils.data.loader import Loader
+from hcsoinn.utils.data.tasks import TaskData
 from hcsoinn.utils.report.plots import panels
 from hcsoinn.utils.report.tables import Number, Table
 from hcsoinn.utils.topology.sphere import unit
 
-from .runs import PAPER_HEADS, STAR, Run
+from .runs import STAR, Run
 from .study import Study, notes
 
 CLASSES = 10  # as many as can be told apart by colour
@@ -35,16 +35,16 @@ def flatten(groups: Sequence[np.ndarray]) -> list[list]:
 class Maps(Callback):
     """Finds `panels`. The two of the later task come from one fit, so their test images stand in the same places."""
 
-    def after_task(self, train: Loader, test: Embedder) -> None:
-        if (task := len(self.learner.tasks)) == 1:
-            self.findings["panels"] = self._panels(test, ["HC-SOINN"])
-        if task == min(LATER_TASK, self.learner.n_tasks):
-            self.findings["panels"] += self._panels(test, ["HC-SOINN", "HC-SOINN+STAR"])
+    def on_task_end(self, task: TaskData) -> None:
+        if (done := len(self.source.tasks)) == 1:
+            self.ids = task.test_ids[self.source.test_labels(task.test_ids) < CLASSES]
+            self.findings["panels"] = self._panels(["HC-SOINN"])
+        if done == min(LATER_TASK, self.source.n_tasks):
+            self.findings["panels"] += self._panels(["HC-SOINN", "HC-SOINN+STAR"])
 
-    def _panels(self, test: Embedder, names: list[str]) -> list[dict[str, Any]]:
-        classes, space, split = self.learner.tasks[0][:CLASSES], self.learner.space(0), test.loader.split
-        ids = split.ids_of(classes)
-        features, labels = unit(test(ids, space).flatten(1).numpy(force=True)), split.labels[ids]
+    def _panels(self, names: list[str]) -> list[dict[str, Any]]:
+        classes, space, labels = self.source.tasks[0][:CLASSES], self.source.space(0), self.source.test_labels(self.ids)
+        features = unit(in_space(self.source.queries(self.ids).features, space).numpy(force=True))
         heads = [cast(TopologyHead, self.pipeline.heads[name]).classifiers[space] for name in names]
         shapes = [[head.manifold(label) for label in classes] for head in heads]
         images, *others = flatten([features, *(np.vstack([each.mean, each.nodes]) for own in shapes for each in own)])
@@ -52,7 +52,7 @@ class Maps(Callback):
         return [
             {
                 "head": name,
-                "task": len(self.learner.tasks),
+                "task": len(self.source.tasks),
                 "images": images,
                 "labels": labels.tolist(),
                 "graphs": [
@@ -70,10 +70,13 @@ class Figure3(Study):
     """Figure 3: t-SNE of the first classes' test images and nodes, without and with STAR."""
 
     datasets, methods = ("cifar",), ("coda_prompt",)
-    watcher = Maps
+    record, analysis = True, Maps
 
     def runs(self, dataset: str, method: str) -> list[Run]:
-        return [Run(dataset, method, keys=STAR | PAPER_HEADS)]
+        return [Run(dataset, method, keys=STAR)]
+
+    def rescored_heads(self, run: Run) -> list[Any]:
+        return ["HC-SOINN", "HC-SOINN+STAR"]
 
     def table(self, runs: Sequence[Run]) -> Table:
         rows: list[list[str | Number]] = []
@@ -82,7 +85,8 @@ class Figure3(Study):
                 accuracy = Number.mean_of(_accuracy(results, same[0]) for results in run.seeds)
                 gap = Number.mean_of((panel.gap for panel in same), ".4f")
                 rows.append([run.title, same[0].head, Number(same[0].task, style="d"), accuracy, gap])
-            rows += [[run.title, "", *[Number(None)] * 3]] * (not run.seeds)
+            if not run.seeds:
+                rows.append([run.title, "", *[Number(None)] * 3])
         header = ["Run", "Head", "After task", "Accuracy on task 1", "Cosine distance to the class's nearest node"]
         return Table(header, rows, notes(runs))
 

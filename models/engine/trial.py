@@ -1,0 +1,93 @@
+"""A method on a stream that takes seconds and needs no download: six colours under noise, and a random ViT-Tiny."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+import timm
+import torch
+from PIL import Image
+from safetensors.torch import save_file
+from torch import Tensor
+
+from hcsoinn.backbone.names import TINY
+from hcsoinn.models.engine import factory
+from hcsoinn.models.engine.embedding import Embedder
+from hcsoinn.models.engine.live import LiveSource
+from hcsoinn.models.engine.pipeline import Pipeline
+from hcsoinn.models.engine.registry import make_settings
+from hcsoinn.models.task import Batch
+from hcsoinn.utils.data.dataset import Dataset, Split
+from hcsoinn.utils.data.loader import Loader
+from hcsoinn.utils.data.tasks import class_incremental, split_classes
+from hcsoinn.utils.machine import Machine
+
+KEYS = {
+    "dataset": "none",
+    "backbone_type": TINY,
+    "image_size": 32,
+    "precision": "float32",
+    "device": "cpu",
+    "init_cls": 3,
+    "increment": 2,
+    "max_epochs": 2,
+    "seed": [1],
+    "memory_size": 12,
+    "memory_per_class": 2,  # fewer than the images; a method without a memory ignores them
+}
+
+
+def trial_keys(folder: Path, keys: Mapping[str, Any]) -> dict[str, Any]:
+    """The keys of a trial. Unless they name weights, random ones are written to the folder."""
+    keys = KEYS | dict(keys)
+    if "backbone_weights" not in keys:
+        keys["backbone_weights"] = str(folder / "random.safetensors")
+        torch.manual_seed(0)
+        save_file(timm.create_model(make_settings(keys)[0].backbone_type).state_dict(), keys["backbone_weights"])
+    return keys
+
+
+def colours() -> Dataset:
+    """Six classes, with six training and three test images each."""
+    rng = np.random.default_rng(0)
+    means = rng.uniform(40, 215, (6, 1, 1, 3))
+
+    def split(count: int) -> Split:
+        labels = np.arange(6, dtype=np.int64).repeat(count)
+        pixels = means[labels] + rng.normal(0, 25, (len(labels), 40, 40, 3))
+        return Split(pixels.clip(0, 255).astype(np.uint8), labels, Image.fromarray)
+
+    return Dataset(split(6), split(3), list("abcdef"))
+
+
+class Trial:
+    """Tasks of three classes, two and one, which are learned when asked for."""
+
+    def __init__(self, keys: Mapping[str, Any]) -> None:
+        settings, data = make_settings(keys)[0], colours()
+        machine = Machine.choose(settings.device, workers=0)
+        self.tasks = class_incremental(data, split_classes(6, 3, 2))
+        self.learner = factory.make_learner(settings, factory.make_backbone(settings, machine), 3, settings.seed[0])
+        self.source = LiveSource(self.learner, settings.seed[0], machine.device)
+        loaders = (
+            Loader(split, factory.make_preprocessing(self.learner), machine) for split in (data.train, data.test)
+        )
+        self.source.train, self.source.test = (Embedder(self.learner, loader) for loader in loaders)
+        self.pipeline = Pipeline(self.source, settings)
+
+    def learn(self, count: int = 1) -> Self:
+        for task in self.tasks[len(self.source.tasks) :][:count]:
+            self.pipeline.learn(task)
+        return self
+
+    @torch.no_grad()
+    def embed(self, ids: np.ndarray) -> Tensor:
+        """The features of test images, computed afresh in one batch."""
+        images, labels = next(self.source.test.loader([ids]))
+        return self.learner.embed(
+            Batch(images, torch.full_like(labels, -1), self.learner.backbone), self.source.segments
+        )
+
+    def scores(self, features: Tensor) -> dict[str, Tensor]:
+        return dict(self.pipeline.scores(self.source.as_queries(features)))
