@@ -13,16 +13,9 @@ import torch
 from PIL import Image
 from safetensors.torch import save_file
 
-from hcsoinn.models.engine import factory
-from hcsoinn.models.engine.embedding import Embedder
-from hcsoinn.models.engine.live import LiveSource
-from hcsoinn.models.engine.pipeline import Pipeline
 from hcsoinn.models.engine.registry import make_settings
-from hcsoinn.models.task import Batch
+from hcsoinn.models.engine.trial import Trial
 from hcsoinn.utils.data.catalogue import load_dataset
-from hcsoinn.utils.data.loader import Loader
-from hcsoinn.utils.data.tasks import class_incremental, split_classes
-from hcsoinn.utils.machine import Machine
 
 ROOT = Path(__file__).resolve().parents[1]
 SMALL = "test_vit.r160_in1k"  # timm's own toy: 64 wide, 6 deep
@@ -88,47 +81,13 @@ def stock_timm(name, weights, image_size):
     return timm.create_model(name, True, num_classes=0, img_size=image_size, pretrained_cfg_overlay=overlay).eval()
 
 
-_backbones = {}
-
-
-class Stream:
-    """A method on its data, one task at a time, open to inspection between tasks."""
+class Stream(Trial):
+    """A trial on the data set of its keys, open to inspection between tasks."""
 
     def __init__(self, keys, model_name, **changes):
-        self.settings, _ = make_settings({**keys, "model_name": model_name, **changes})
-        settings, machine = self.settings, Machine.choose(self.settings.device, workers=0)
-        self.data = load_dataset(settings.dataset, Path("data"))
-        self.tasks = split_classes(len(self.data.class_names), settings.init_cls, settings.increment)
-        kind = (settings.backbone_type, settings.backbone_weights, settings.image_size, settings.precision, machine)
-        if kind not in _backbones:
-            _backbones[kind] = factory.make_backbone(settings, machine)
-        self.learner = factory.make_learner(settings, _backbones[kind], len(self.tasks), settings.seed[0])
-        self.pipeline = Pipeline(LiveSource(self.learner, settings.seed[0], machine.device), settings)
-        self.source = self.pipeline.source
-        self.train, self.test = (
-            Embedder(self.learner, Loader(split, factory.make_preprocessing(self.learner), machine))
-            for split in (self.data.train, self.data.test)
-        )
-        self.source.train, self.source.test = self.train, self.test
-
-    def learn(self, count=1):
-        """Learn the next tasks."""
-        for task in class_incremental(self.data, self.tasks)[len(self.learner.tasks) :][:count]:
-            self.pipeline.learn(task)
-        return self
-
-    def scores(self, features):
-        """Each head's, by its name."""
-        return dict(self.pipeline.scores(self.source.as_queries(features)))
-
-    def batch(self, ids=range(8)):
-        """Test images."""
-        return Batch(*next(self.test.loader([np.array(ids)])), self.learner.backbone)
-
-    @torch.no_grad()
-    def embed(self, ids=range(8)):
-        """Features of test images, computed afresh."""
-        return self.learner.embed(self.batch(ids), self.learner.segments)
+        keys = {**keys, "model_name": model_name, **changes}
+        super().__init__(keys, load_dataset(make_settings(keys)[0].dataset, Path("data")))
+        self.train, self.test = self.source.train, self.source.test
 
     @torch.no_grad()
     def stock_features(self, ids=range(8)):

@@ -12,7 +12,7 @@ from hcsoinn.models.engine.registry import learner_class, make_settings, method_
 from hcsoinn.utils.errors import UserError
 from tests.helpers import ROOT
 
-IMPORTS = "from hcsoinn.models import settings\nfrom hcsoinn.models.base import Learner\n"
+IMPORTS = "from hcsoinn.models.engine import settings\nfrom hcsoinn.models.base import Learner\n"
 
 
 def test_the_example_gets_hcsoinn_and_star(cli, tiny, tmp_path, monkeypatch):
@@ -41,7 +41,7 @@ def test_the_example_gets_hcsoinn_and_star(cli, tiny, tmp_path, monkeypatch):
         ({"model_name": "simplecil_knn"}, "simplecil"),
         ({"model_name": "sema", "use_hc_soinn": True}, "sema"),
         ({"model_name": "ease"}, "ease"),
-        ({"model_name": "ease", "use_hc_soinn": True}, "ease_hcsoinn"),
+        ({"model_name": "ease_hcsoinn"}, "ease"),
     ],
 )
 def test_a_method_without_a_learner_has_that_of_the_one_it_extends(keys, home):
@@ -70,4 +70,4 @@ def test_any_baseline_takes_a_file_that_switches_the_plugin_on(tmp_path, monkeyp
     monkeypatch.setattr(models, "__path__", [*models.__path__, str(tmp_path)])
     found = [learner_class(make_settings({"model_name": f"my_{name}_hcsoinn"})[0]).__module__ for name in names]
     assert "aper_ssf" in names
-    assert found == [f"hcsoinn.models.{name}" for name in names]
+    assert found == [f"hcsoinn.models.{name.removesuffix('_hcsoinn')}" for name in names]

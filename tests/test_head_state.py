@@ -2,7 +2,6 @@
 
 import json
 from copy import deepcopy
-from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -10,8 +9,7 @@ import torch
 from torch.testing import assert_close
 
 from hcsoinn import HCSOINN, STAR
-from hcsoinn.models.heads.registry import make_heads
-from hcsoinn.models.task import Task
+from hcsoinn.models.heads.base import make_heads
 from tests.helpers import Stream, needs_cuda
 
 EVERY_HEAD = {"use_hc_soinn": True, "use_feature_alignment": True}
@@ -31,12 +29,12 @@ def as_loaded(state):
 def test_restored_heads_score_and_go_on_alike(tiny, method, late, device):
     stream = Stream(tiny, method, hcsoinn_late_nodes=late, device=device, **EVERY_HEAD).learn(2)
     pipeline, copies = stream.pipeline, {}
-    for name, head in make_heads(stream.learner).items():
+    for name, head in make_heads(stream.source, stream.settings).items():
         head.restore(as_loaded(pipeline.heads[name].state()))
         copies[f"restored {name}"] = head
     pipeline.heads |= copies
     for _ in range(2):
-        scores = pipeline.scores(stream.embed())
+        scores = stream.scores(stream.embed())
         for name, head in copies.items():
             original = name.removeprefix("restored ")
             assert_close(scores[name], scores[original], msg=name)
@@ -47,18 +45,18 @@ def test_restored_heads_score_and_go_on_alike(tiny, method, late, device):
 @pytest.mark.parametrize(("method", "late"), [("simplecil", False), ("simplecil", True), ("ease", False)])
 def test_images_that_come_later_give_the_same_heads(tiny, method, late):
     stream = Stream(tiny, method, hcsoinn_late_nodes=late, **EVERY_HEAD)
-    learner, images, heads, tasks = stream.learner, stream.train, make_heads(stream.learner), []
-    for index, classes in enumerate(stream.tasks):
+    heads = make_heads(stream.source, stream.settings)
+    early = [task.train_ids[np.arange(len(task.train_ids)) % 6 < 4] for task in stream.task_data]
+    for index, ids in enumerate(early):
         stream.learn()
-        tasks.append(Task(index, classes, stream.data.train.ids_of(classes), images.loader, images, learner.backbone))
         for head in heads.values():
-            head.add(replace(tasks[-1], ids=tasks[-1].ids[np.arange(len(tasks[-1].ids)) % 6 < 4]))
-    for task in tasks:
+            head.add(index, ids)
+    for index, task in enumerate(stream.task_data):
         for head in heads.values():
-            head.add(replace(task, ids=task.ids[np.arange(len(task.ids)) % 6 >= 4]))
+            head.add(index, np.setdiff1d(task.train_ids, early[index]))
     features = stream.embed()
     for name, scores in stream.scores(features).items():
-        assert_close(heads[name].scores(features), scores, atol=1e-3, rtol=1e-3, msg=name)
+        assert_close(heads[name].scores(stream.source.as_queries(features)), scores, atol=1e-3, rtol=1e-3, msg=name)
 
 
 @pytest.mark.parametrize("samples", [np.arange(40), torch.arange(80).view(40, 2), [f"{i}.png" for i in range(40)]])

@@ -10,6 +10,8 @@ from torch.testing import assert_close
 
 from hcsoinn.convs.kac import KAC
 from hcsoinn.models.engine.registry import make_settings
+from hcsoinn.models.engine.source import Queries
+from hcsoinn.models.heads.base import Shared
 from hcsoinn.models.heads.fusion import FusionHead
 from hcsoinn.utils.errors import UserError
 from tests.helpers import Stream
@@ -67,6 +69,8 @@ def test_a_bad_grid_is_refused(config):
 )
 def test_fusion_by_hand(keys, expected):
     settings, _ = make_settings({"model_name": "coda_hcsoinn", "use_hc_soinn_fc_fusion": True, **keys})
-    learner = SimpleNamespace(settings=settings, scores=lambda features: torch.tensor([[1.0, 4.0]]).log())
-    topology = SimpleNamespace(learner=learner, scores=lambda features: torch.tensor([[9.0, 1.0]]).log())
-    assert_close(FusionHead(topology).scores(torch.zeros(1, 1, 2)), torch.tensor([expected]))
+    (spec,) = (each for each in settings.head_specs() if each.name == "Fusion")
+    topology = SimpleNamespace(has_state=True, scores=lambda queries: torch.tensor([[9.0, 1.0]]).log())
+    head = FusionHead(SimpleNamespace(own_heads=["FC"]), spec, Shared({"HC-SOINN": topology}))
+    queries = Queries(torch.zeros(1, 1, 2), {"FC": torch.tensor([[1.0, 4.0]]).log()}.get)
+    assert_close(head.scores(queries), torch.tensor([expected]))

@@ -1,89 +1,84 @@
 """One suite over every method. What is particular to a method is tested in its own file."""
 
-from dataclasses import replace
-from types import SimpleNamespace
+import sys
 
 import numpy as np
 import pytest
 import torch
-from safetensors.torch import load_file
 from torch.testing import assert_close
 
+from hcsoinn.models import training
+from hcsoinn.models.engine import checks
 from hcsoinn.models.engine.registry import method_names
+from hcsoinn.models.engine.trial import trial_keys
+from hcsoinn.models.heads.registry import HEADS, OWN
+from hcsoinn.utils.data.tasks import TaskData
 from hcsoinn.utils.errors import UserError
-from tests.helpers import Stream, needs_cuda
+from tests.helpers import ON_SIX_BLOCKS, Stream, needs_cuda
 
 BASELINES = [name for name in method_names() if not name.endswith("_hcsoinn")]
 SWITCHES = ("eval_fc", "use_hc_soinn", "use_feature_alignment", "use_hc_soinn_fc_fusion", "use_knn")
 EVERY_HEAD = dict.fromkeys(SWITCHES, True)
-MEMORY = {"memory_size": 12, "memory_per_class": 2}  # fewer than the images; the methods without one ignore it
-NEED_TWELVE_BLOCKS = ("sema", "cllora")
 TEST_IDS = np.arange(18)
 
 
 @pytest.fixture(scope="module", params=BASELINES)
-def run(request, tiny, small):
-    """Tasks of 3, 2 and 1 classes, each smaller than a batch, and what could be seen after each."""
-    keys = tiny | MEMORY | ({} if request.param in NEED_TWELVE_BLOCKS else small)
-    stream = Stream(keys, request.param, **EVERY_HEAD)
-    split, opened = stream.train.loader.split, []
-
-    def spy(path):
-        opened.append(path)
-        return split.open(path)
-
-    stream.train.loader = replace(stream.train.loader, split=replace(split, open=spy))
-    run = SimpleNamespace(keys=keys, stream=stream, states=[], fresh=[], cached=[], read=[], anchors=[])
-    for _ in stream.tasks:
-        run.anchors.append(stream.pipeline.stored_images())
-        stream.learn()
-        run.states.append(stream.learned())
-        run.fresh.append(stream.embed(TEST_IDS))
-        run.cached.append(stream.test(TEST_IDS, stream.learner.segments))
-        run.read.append(set(np.flatnonzero(np.isin(split.items, opened)).tolist()))
-        opened.clear()
-    return run
+def subject(request, small, tmp_path_factory):
+    folder, name = tmp_path_factory.mktemp("subject"), request.param
+    return checks.Subject(
+        trial_keys(folder, small | EVERY_HEAD | ON_SIX_BLOCKS.get(name, {}) | {"model_name": name}), folder
+    )
 
 
-def test_every_head_scores_every_class_of_uneven_tasks(run):
-    assert [len(classes) for classes in run.stream.tasks] == [3, 2, 1]
-    scores = run.stream.scores(run.fresh[-1])
-    assert {"FC", "HC-SOINN", "HC-SOINN+STAR", "Fusion", "KNN"} <= scores.keys()
-    for name, values in scores.items():
-        assert values.shape == (18, 6), name
-        assert values.isfinite().all(), name
-    assert (scores["HC-SOINN+STAR"].argmax(1).numpy() == run.stream.data.test.labels).mean() > 0.8
+@pytest.mark.parametrize("check", checks.METHOD_CHECKS)
+def test_a_method_passes_the_checks(subject, check):
+    assert {"FC", "HC-SOINN", "HC-SOINN+STAR", "HC-SOINN-W", "Fusion", "KNN"} <= subject.scores[-1].keys()
+    check(subject)
 
 
-def test_the_backbone_never_moves(run):
-    saved = load_file(run.keys["backbone_weights"])
-    for name, tensor in run.stream.learner.backbone.model.state_dict().items():
-        assert name == "pos_embed" or torch.equal(tensor, saved[name]), name  # that one is resampled on loading
+def test_every_head_passes_the_checks(small, tmp_path):
+    heads = [name for name, kind in HEADS.items() if kind != OWN and name != "RanPAC"]  # whose state takes 400 MB
+    subject = checks.Subject(trial_keys(tmp_path, small | {"model_name": "coda_prompt", "heads": heads}), tmp_path)
+    assert list(subject.scores[-1]) == heads
+    for check in checks.HEAD_CHECKS:
+        check(subject)
 
 
-def test_cached_features_are_the_current_ones(run):
-    for cached, fresh in zip(run.cached, run.fresh, strict=True):
-        assert_close(cached, fresh, atol=1e-4, rtol=1e-4)
+@pytest.mark.parametrize("name", [name for name in BASELINES if not name.startswith("simplecil")])
+def test_each_phase_of_training_lowers_its_loss_and_moves_the_features(name, tiny, small, monkeypatch):
+    """Flat colours are told apart without any training, so accuracy would not show a method that does nothing."""
+    losses, train = [], training.train
 
+    def measured(learner, task, parameters, objective, plan):
+        trained = list(parameters)
 
-def test_scores_do_not_depend_on_the_batch(run):
-    pipeline = run.stream.pipeline
-    together = pipeline.scores(run.fresh[-1])
-    for ids in ([17], [11, 0, 5]):
-        for name, scores in pipeline.scores(run.stream.embed(ids)).items():
-            assert_close(scores, together[name][ids], atol=1e-3, rtol=1e-3)
+        def loss():
+            for parameter in trained:
+                parameter.requires_grad_(True)
+            with torch.random.fork_rng():
+                torch.manual_seed(0)
+                return objective(next(task.augmented([task.ids]))).loss.item()
 
+        before = loss()
+        train(learner, task, trained, objective, plan)
+        losses.append((before, loss()))
+        learner.requires_grad_(False)
 
-def test_a_task_reads_its_own_images_and_the_stored_ones_alone(run):
-    for classes, read, anchors in zip(run.stream.tasks, run.read, run.anchors, strict=True):
-        own = set(run.stream.data.train.ids_of(classes).tolist())
-        assert own <= read <= own | anchors
+    stream = Stream(tiny | small | ON_SIX_BLOCKS.get(name, {}), name, max_epochs=5, optimizer="adam", init_lr=1e-3)
+    for module in [module for key, module in sys.modules.items() if key.startswith("hcsoinn.models")]:
+        if getattr(module, "train", None) is train:
+            monkeypatch.setattr(module, "train", measured)
+    fit, moves = stream.learner.fit, []
 
+    def watched(task):
+        before, changed = stream.embed(), fit(task)
+        moves.append((stream.embed() - before).abs().max())
+        return changed
 
-def test_a_seed_repeats_its_result_whichever_heads_are_on(run):
-    alone = Stream(run.keys, run.stream.settings.model_name, eval_fc=True, use_ncm=False, use_knn=False).learn(3)
-    assert list(alone.pipeline.heads) == ["FC", *alone.learner.other_classifiers()]
-    assert_close(alone.learned(), run.states[-1], atol=0, rtol=0)
+    monkeypatch.setattr(stream.learner, "fit", watched)
+    stream.learn(2)
+    assert losses and all(after < before for before, after in losses), losses
+    assert min(moves[:1] if name.startswith("aper") else moves) > 1e-4  # APER trains in its first task alone
 
 
 @needs_cuda
@@ -93,7 +88,10 @@ def test_a_method_learns_on_a_gpu(name, precision, tiny):
     stream = Stream(tiny, name, device="cuda", precision=precision, **EVERY_HEAD).learn(3)
     scores = stream.scores(stream.embed(TEST_IDS))
     assert all(values.is_cuda and values.isfinite().all() for values in scores.values())
-    assert (scores["HC-SOINN+STAR"].argmax(1).cpu().numpy() == stream.data.test.labels).mean() > 0.8
+    untrained = Stream(tiny, name, device="cuda", precision=precision)
+    for classes in stream.tasks:
+        untrained.source.grow(classes)
+    assert name.startswith("simplecil") or not torch.allclose(stream.embed(), untrained.embed(), atol=1e-4)
 
 
 def test_a_linear_layer_alone_needs_no_pass_over_the_training_images(tiny, monkeypatch):
@@ -118,3 +116,23 @@ def test_weights_that_the_last_step_ruins_end_the_run(use_ncm, tiny, monkeypatch
 def _ruin(module):
     for parameter in module.parameters(recurse=False):
         parameter.data.fill_(torch.nan)
+
+
+def test_the_whitened_head_reads_fosters_student_alone(tiny, small):
+    stream = Stream(tiny | small, "foster", use_hc_soinn=True, lr=0.1, max_epochs=1).learn(2)
+    features = stream.embed()
+    without_teacher = torch.cat([torch.randn_like(features[:, :2]), features[:, 2:]], dim=1)
+    assert_close(stream.scores(without_teacher)["HC-SOINN-W"], stream.scores(features)["HC-SOINN-W"])
+
+
+def test_a_task_may_bring_images_of_known_classes_and_test_any_images(tiny, small):
+    stream = Stream(tiny | small, "simplecil_hcsoinn")
+    labels, first, tested = stream.data.train.labels, np.arange(0, 18, 2), np.array([0, 3, 9])
+    stream.pipeline.run([TaskData(range(3), first, tested[:1], np.array([0]))])
+    later = np.setdiff1d(np.arange(30), first)
+    stream.pipeline.run([None, TaskData(range(3, 5), later, tested, np.array([0, 1, 1]))])
+    features = stream.train(np.arange(30), [0])[:, 0]
+    means = torch.stack([features[labels[:30] == label].mean(0) for label in range(5)])
+    assert_close(stream.pipeline.heads["NCM"].classifiers[range(1)].means, means)
+    assert_close(stream.learner.prototypes.means, means)
+    assert stream.pipeline.histories["HC-SOINN"].by_task == [[100], [100, 100]]

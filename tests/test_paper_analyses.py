@@ -1,5 +1,7 @@
 """The paper's ablations, sweeps, timings and figures: Tables 3, 4, 5 and 8, and Figures 1, 3, 4 and 5."""
 
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 import torch
@@ -7,14 +9,14 @@ from PIL import Image
 from scipy.spatial import procrustes
 from torch.testing import assert_close
 
-from hcsoinn.models.engine.pipeline import Pipeline
-from scripts.paper.ablation import Ablation, Fusion
+from hcsoinn.models.engine.live import LiveSource
+from scripts.paper.ablation import Table5, Table8
 from scripts.paper.drift import Drift, procrustes_distance
 from scripts.paper.soinn import grow_nodes, vote
-from scripts.paper.sweeps import Sweeps
+from scripts.paper.sweeps import Figure4
 from scripts.paper.timing import Timing
 from scripts.paper.tsne import Maps
-from tests.helpers import Stream
+from tests.helpers import Stream, as_options
 from tests.studies import read_runs, reproduce
 
 DRIFTING = {"init_lr": 0.05, "max_epochs": 1}
@@ -48,25 +50,24 @@ def test_the_vote_by_hand():
     assert vote(torch.tensor(3 * on_circle(0)), nodes)[0].tolist() == pytest.approx([votes[0], 2 * votes[1], -2, -1])
 
 
-def watched(tiny, *watchers, **keys):
-    """CODA-Prompt through its three tasks under these watchers, and each head's scores."""
-    stream = Stream(tiny, "coda_hcsoinn", **DRIFTING, **keys)
-    stream.watchers = [watcher(stream.pipeline) for watcher in watchers]
-    for _ in stream.tasks:
-        stream.learn()
-        for watcher in stream.watchers:
-            watcher.after_task(stream.train.loader, stream.test)
+def analysed(tiny, *analyses, **keys):
+    """CODA-Prompt through its three tasks under these analyses, and each head's scores."""
+    stream = Stream(tiny, "coda_hcsoinn", **DRIFTING, hcsoinn_refinement="published", **keys)
+    stream.analyses = [analysis(stream.pipeline) for analysis in analyses]
+    stream.pipeline.run(stream.task_data, stream.analyses)
     return stream, stream.scores(stream.embed(range(18)))
 
 
 @pytest.fixture(scope="module")
 def plain(tiny):
-    return watched(tiny)
+    return analysed(tiny)
 
 
 @pytest.fixture(scope="module")
-def variants(tiny):
-    return watched(tiny, Sweeps, Ablation, Fusion)[1]
+def variants(tiny, plain):
+    run = SimpleNamespace(settings=plain[0].settings)
+    items = [item for study in (Figure4(), Table5(), Table8()) for item in study.rescored_heads(run)]
+    return analysed(tiny, heads=list({str(item): item for item in items}.values()))[1]
 
 
 @pytest.mark.parametrize(
@@ -84,7 +85,7 @@ def variants(tiny):
     ],
 )
 def test_an_extra_head_scores_as_a_run_with_its_settings_would(keys, same, variants, tiny):
-    _, scores = watched(tiny, **keys)
+    _, scores = analysed(tiny, **keys)
     for variant, head in same.items():
         assert_close(variants[variant], scores[head], atol=1e-4, rtol=0)
 
@@ -96,20 +97,20 @@ def test_each_swept_setting_reaches_its_head(variants):
 
 
 def test_old_images_that_an_analysis_reads_reach_no_head(plain, tiny):
-    stream, scores = watched(tiny, Drift, Maps)
+    stream, scores = analysed(tiny, Drift, Maps)
     assert_close(scores, plain[1], atol=1e-5, rtol=0)
     assert stream.train.rows[0].keys() == stream.pipeline.stored_images()
 
-    distances = np.array(stream.watchers[0].findings["distances"])
+    distances = np.array(stream.analyses[0].findings["distances"])
     assert distances.shape == (3, 3) and distances[0].max() < 1e-6 < distances[1:].min()
-    first, stale, moved = stream.watchers[1].findings["panels"]
+    first, stale, moved = stream.analyses[1].findings["panels"]
     assert [(each["task"], len(each["images"])) for each in (first, stale)] == [(1, 9), (3, 9)]
     assert stale["images"] == moved["images"] and stale["graphs"] != moved["graphs"]
     assert moved["gap"] < stale["gap"]
 
 
 def test_timed_heads_are_the_same_heads(plain, tiny):
-    assert_close(watched(tiny, Timing)[1], plain[1], atol=1e-3, rtol=1e-3)
+    assert_close(analysed(tiny, Timing)[1], plain[1], atol=1e-3, rtol=1e-3)
 
 
 @pytest.mark.parametrize(
@@ -126,8 +127,8 @@ def test_timed_heads_are_the_same_heads(plain, tiny):
     ids=lambda value: value[0] if isinstance(value, list) and value else None,
 )
 def test_a_study_trains_once_for_each_run(studies, options, n_runs, n_rows, tiny, tmp_path, monkeypatch):
-    tasks, learn = [], Pipeline.learn
-    monkeypatch.setattr(Pipeline, "learn", lambda *args: (tasks.append(args[1]), learn(*args)))
+    tasks, advance = [], LiveSource.advance
+    monkeypatch.setattr(LiveSource, "advance", lambda *args, **keys: (tasks.append(args[1]), advance(*args, **keys)))
     keys = {key: tiny[key] for key in ("dataset", "backbone_weights", "image_size")}
     keys |= {"init_cls": 2, "increment": 2, "max_classes": 4, "train_per_class": 3, "test_per_class": 2}
     for study in studies:
@@ -137,3 +138,13 @@ def test_a_study_trains_once_for_each_run(studies, options, n_runs, n_rows, tiny
         if study.startswith("figure"):
             assert np.asarray(Image.open(tmp_path / f"paper/{study}-quick.png")).std() > 0
     assert len(read_runs(tmp_path)) == n_runs and len(tasks) == 2 * n_runs
+
+
+def test_figure_4_is_drawn_from_a_run_that_recorded_every_image(tiny, cli, tmp_path, monkeypatch):
+    keys = {key: tiny[key] for key in ("dataset", "backbone_weights", "image_size")} | {"init_cls": 3, "increment": 3}
+    assert cli("--config", "coda_hcsoinn", "--quick", "--set=record=all", *as_options(keys))[0] == 0
+    monkeypatch.setattr(LiveSource, "advance", None)
+    status, rows = reproduce("figure4", tmp_path / "logs", "--quick", keys=keys)
+    assert (status, len(rows)) == (0, 34)
+    (run,) = tmp_path.glob("logs/**/seed_0")
+    assert reproduce("figure4", tmp_path / "elsewhere", "--run", run.parent)[1] == rows

@@ -11,7 +11,7 @@ from PIL import Image
 
 from hcsoinn.utils.report import plots
 from hcsoinn.utils.report.tables import Number, Table
-from hcsoinn.utils.storage.run_folder import read_results, write_results
+from hcsoinn.utils.storage.run_folder import read_results, write_json
 from tests.helpers import ROOT
 
 
@@ -27,7 +27,7 @@ def write_run(folder, seed, last, scaled_down=False, **keys):
         "notes": ["Scaled down: max_epochs=1"] * scaled_down,
         "heads": {"FC": head | {"matrix": [[90, last - 5], [0, last + 5]]}},
     }
-    write_results(folder, results)
+    write_json(folder / "results.json", results)
     return read_results(folder / "results.json")
 
 

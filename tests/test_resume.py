@@ -5,7 +5,10 @@ import signal
 
 import numpy as np
 import pytest
+import torch
 
+from hcsoinn import load
+from hcsoinn.models.engine.checkpoints import Phase
 from tests import processes
 from tests.helpers import contents, is_tidy, outcome
 from tests.processes import start, starve, status_of
@@ -38,12 +41,11 @@ def test_resuming_another_experiment_is_refused(config, stopped, cli, refusal, p
     before = contents(tmp_path / "logs")
     assert "add --resume" in refusal(*command)
     assert "unfinished run" in refusal("learn", model, pictures / "test")
-    for where in ((), ("--output", model.parents[1])):
-        assert "differs in increment" in refusal(*command, *where, "--resume", "--set=increment=1")
+    assert "differs in increment" in refusal(*command, "--output", model.parents[1], "--resume", "--set=increment=1")
     image = data / "train/class-005/0.png"
     original = image.read_bytes()
     image.write_bytes(original[:-1] + b"\0")  # the same name and size
-    assert "differs in the content of dataset" in refusal(*command, "--resume")
+    assert "differs in the content of dataset" in refusal(*command, "--output", model.parents[1], "--resume")
     assert contents(tmp_path / "logs") == before
     image.write_bytes(original)
     assert "Resuming after task 2 of 3" in cli(*command, "--resume")[1]
@@ -58,3 +60,44 @@ def test_a_run_on_features_resumes_but_reads_no_image(config, stopped, cli, refu
     assert cli(*command, "--output=broken", "--resume")[0] == cli(*command, "--output=whole")[0] == 0
     assert outcome("broken") == outcome("whole")
     assert "feature file" in refusal("predict", "whole/seed_1/model", pictures)
+
+
+def test_an_unrelated_stopped_run_does_not_keep_another_from_starting(config, stopped, cli):
+    command = ("--config", config("simplecil"))
+    stopped(*command)
+    status, output, _ = cli(*command, "--resume", "--set=increment=4")
+    assert status == 0
+    assert "differs in increment, so this one starts anew" in output
+    assert "Resuming after task 2 of 3" in cli(*command, "--resume")[1]
+
+
+@pytest.mark.parametrize("epochs_saved", [1, 3, 5])
+def test_a_run_goes_on_after_its_last_finished_epoch(epochs_saved, config, cli, refusal, tmp_path, monkeypatch):
+    """In the first task, as its training ends, and in the middle of the second."""
+    command, saves, save = ("--config", config("ease", max_epochs=3, batch_size=5)), [], Phase.save
+
+    def stopping(self, *arguments, **keys):
+        save(self, *arguments, **keys)
+        saves.append(1)
+        if len(saves) == epochs_saved:
+            raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Phase, "save", stopping)
+        assert cli(*command, "--output=broken")[0] == 130
+    assert "add --resume" in refusal(*command, "--output=broken")
+    assert "differs in init_lr" in refusal(*command, "--output=broken", "--resume", "--set=init_lr=1")
+    status, output, _ = cli(*command, "--output=broken", "--resume")
+    assert (status, output.count("=> Loss")) == (0, 9 - epochs_saved)
+    assert cli(*command, "--output=whole")[0] == cli("rescore", "broken", "--output=again")[0] == 0
+    assert outcome("broken") == outcome("whole")
+    assert outcome("again")["heads"] == outcome("whole")["heads"]
+    states = (load(f"{name}/seed_1/model").pipeline.source.state() for name in ("broken", "whole"))
+    torch.testing.assert_close(*states, atol=0, rtol=0)
+    assert not (tmp_path / "broken/seed_1/checkpoints").exists()
+
+
+def test_a_run_that_diverged_leaves_its_folder_free(config, cli, refusal):
+    command = ("--config", config("coda_prompt", max_epochs=3, optimizer="sgd"), "--output=out")
+    assert "lower the learning rate" in refusal(*command, "--set=init_lr=1e37")
+    assert cli(*command)[0] == 0

@@ -49,11 +49,11 @@ class Subject:
             return loader.split.open(item)
 
         trial.source.train.loader = replace(loader, split=replace(loader.split, open=spy))
-        recorder = Recorder(trial.pipeline, folder / "record", trial.tasks, every_image=False)
-        for count, task in enumerate(trial.tasks, start=1):
+        recorder = Recorder(trial.pipeline, folder / "record", trial.task_data, every_image=False)
+        for count, task in enumerate(trial.task_data, start=1):
             allowed = trial.pipeline.stored_images() | set(task.train_ids.tolist())
             opened.clear()
-            trial.pipeline.run(trial.tasks[:count], [recorder])
+            trial.pipeline.run(trial.task_data[:count], [recorder])
             self.strays.append({i for i, item in enumerate(loader.split.items) if item.tobytes() in opened} - allowed)
             self.cached.append(trial.source.queries(task.test_ids).features)
             self.fresh.append(trial.embed(task.test_ids))
@@ -64,7 +64,7 @@ class Subject:
 
 def scores_are_finite(subject: Subject) -> None:
     """Every class so far gets a finite score, in tasks of uneven size"""
-    for task, by_head in zip(subject.trial.tasks, subject.scores, strict=True):
+    for task, by_head in zip(subject.trial.task_data, subject.scores, strict=True):
         expected = [len(task.test_ids), task.classes.stop]
         for name, scores in by_head.items():
             if list(scores.shape) != expected:
@@ -75,7 +75,7 @@ def scores_are_finite(subject: Subject) -> None:
 
 def scores_ignore_the_batch(subject: Subject) -> None:
     """An image's scores do not depend on the others in its batch"""
-    for ids in (np.array([17]), np.array([11, 0, 5])):
+    for ids in (np.array([len(subject.fresh[-1]) - 1]), np.array([11, 0, 5])):
         for name, scores in subject.trial.scores(subject.trial.embed(ids)).items():
             _compare(scores, subject.scores[-1][name][ids], ROUNDING, f"the scores of {name} change with the batch")
 
@@ -83,7 +83,7 @@ def scores_ignore_the_batch(subject: Subject) -> None:
 def heads_learn(subject: Subject) -> None:
     """Classes of flat colours are told apart, the old ones too"""
     trial = Trial({**subject.keys, "model_name": "simplecil"}).learn(3)
-    ids = trial.tasks[-1].test_ids
+    ids = trial.task_data[-1].test_ids
     for name, scores in trial.scores(trial.embed(ids)).items():
         if (right := np.mean(scores.argmax(1).numpy(force=True) == trial.source.test_labels(ids))) < 0.6:
             raise Failure(f"{name} gets {right:.0%} right; column c must be label c, and a higher score a better one")
@@ -118,12 +118,12 @@ def state_is_whole(subject: Subject) -> None:
     """What is saved after a task scores alike, and learns the next task alike"""
     trial, state = Trial(subject.keys), read_part(subject.folder / subject.saved[1])
     trial.pipeline.heads = {name: head for name, head in trial.pipeline.heads.items() if head.has_state}
-    trial.source.restore([task.classes for task in trial.tasks[:2]], state["learner"])
+    trial.source.restore(trial.tasks[:2], state["learner"])
     for name, head in trial.pipeline.heads.items():
         head.restore(state["heads"][name])
     for task in (1, 2):
         trial.learn(task - 1)
-        for name, scores in trial.scores(trial.embed(trial.tasks[task].test_ids)).items():
+        for name, scores in trial.scores(trial.embed(trial.task_data[task].test_ids)).items():
             fault = f"{name} differs after task {task}; something that was learned is not in the saved state"
             _compare(scores, subject.scores[task][name], ROUNDING, fault)
 
@@ -133,7 +133,7 @@ def training_resumes(subject: Subject) -> None:
     state, folder = read_part(subject.folder / subject.saved[1]), subject.folder / "checkpoints"
     while True:
         trial = Trial({**subject.keys, "heads": [subject.trial.source.own_heads[0]]})
-        trial.source.restore([task.classes for task in trial.tasks[:2]], state["learner"])
+        trial.source.restore(trial.tasks[:2], state["learner"])
         trial.source.checkpoints = partial(_Stopping, folder)
         try:
             trial.learn()

@@ -1,8 +1,9 @@
 """A method on a stream that takes seconds and needs no download: six colours under noise, and a random ViT-Tiny."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import numpy as np
 import timm
@@ -12,6 +13,7 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from hcsoinn.backbone.names import TINY
+from hcsoinn.convs.extractor import Extractor
 from hcsoinn.models.engine import factory
 from hcsoinn.models.engine.embedding import Embedder
 from hcsoinn.models.engine.live import LiveSource
@@ -62,13 +64,20 @@ def colours() -> Dataset:
 
 
 class Trial:
-    """Tasks of three classes, two and one, which are learned when asked for."""
+    """A method on its data, one task at a time. On the colours, the tasks have three classes, two and one."""
 
-    def __init__(self, keys: Mapping[str, Any]) -> None:
-        settings, data = make_settings(keys)[0], colours()
+    backbones: ClassVar[dict[tuple, Extractor]] = {}  # each is loaded once
+
+    def __init__(self, keys: Mapping[str, Any], data: Dataset | None = None) -> None:
+        self.settings = settings = make_settings(keys)[0]
+        self.data = data = data or colours()
         machine = Machine.choose(settings.device, workers=0)
-        self.tasks = class_incremental(data, split_classes(6, 3, 2))
-        self.learner = factory.make_learner(settings, factory.make_backbone(settings, machine), 3, settings.seed[0])
+        self.tasks = split_classes(len(data.class_names), settings.init_cls, settings.increment)
+        self.task_data = class_incremental(data, self.tasks)
+        kind = (settings.backbone_type, settings.backbone_weights, settings.image_size, settings.precision, machine)
+        if kind not in self.backbones:
+            self.backbones[kind] = factory.make_backbone(settings, machine)
+        self.learner = factory.make_learner(settings, self.backbones[kind], len(self.tasks), settings.seed[0])
         self.source = LiveSource(self.learner, settings.seed[0], machine.device)
         loaders = (
             Loader(split, factory.make_preprocessing(self.learner), machine) for split in (data.train, data.test)
@@ -77,17 +86,20 @@ class Trial:
         self.pipeline = Pipeline(self.source, settings)
 
     def learn(self, count: int = 1) -> Self:
-        for task in self.tasks[len(self.source.tasks) :][:count]:
+        for task in self.task_data[len(self.source.tasks) :][:count]:
             self.pipeline.learn(task)
         return self
 
+    def batch(self, ids: Iterable[int] = range(8)) -> Batch:
+        """Test images."""
+        return Batch(*next(self.source.test.loader([np.array(ids)])), self.learner.backbone)
+
     @torch.no_grad()
-    def embed(self, ids: np.ndarray) -> Tensor:
-        """The features of test images, computed afresh in one batch."""
-        images, labels = next(self.source.test.loader([ids]))
-        return self.learner.embed(
-            Batch(images, torch.full_like(labels, -1), self.learner.backbone), self.source.segments
-        )
+    def embed(self, ids: Iterable[int] = range(8)) -> Tensor:
+        """The features of test images, computed afresh in one batch and without their labels."""
+        batch = self.batch(ids)
+        return self.learner.embed(replace(batch, labels=torch.full_like(batch.labels, -1)), self.source.segments)
 
     def scores(self, features: Tensor) -> dict[str, Tensor]:
+        """Each head's, by its name."""
         return dict(self.pipeline.scores(self.source.as_queries(features)))

@@ -5,7 +5,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from hcsoinn.models.heads.base import Head
 from hcsoinn.utils.classifiers.ncm import NCM, cosines
 from hcsoinn.utils.topology.refinement import NEIGHBOUR_RATE
 from hcsoinn.utils.topology.sphere import slerp_weights, unit
