@@ -37,6 +37,10 @@ from hcsoinn.utils.storage.outputs import Request
 from hcsoinn.utils.storage.run_folder import RunFolder
 
 LOGS = Path("logs")
+WEAK_LINEAR_LAYER = (
+    "FC is low because this short run gives its linear layer few steps, each among one task's classes alone; "
+    "the other heads need no training."
+)
 
 
 class Experiment:
@@ -83,7 +87,10 @@ class Experiment:
             else:
                 Run(self, settings.model_copy(update={"seed": [seed]}), folder).execute(resume, force)
             runs.append(folder.read())
-            log.info(f"\n{closing_table(runs[-1])}\nResults, log, plot and model: {folder.path}")
+            log.info(f"\n{closing_table(runs[-1])}")
+            if _has_weak_linear_layer(runs[-1]):
+                log.info(WEAK_LINEAR_LAYER)
+            log.info(f"Results, log, plot and model: {folder.path}")
         return runs
 
     def default_output(self, root: Path, resume: bool = False, force: bool = False) -> Path:
@@ -102,6 +109,13 @@ class Experiment:
         if version is None or version >= self.settings.defaults_version or "defaults_version" in given:
             return self.settings
         return make_settings(self.settings.model_dump(mode="json", include=given) | {"defaults_version": version})[0]
+
+
+def _has_weak_linear_layer(results: EasyDict) -> bool:
+    """Whether a scaled-down run's FC is so far behind that it would be taken for a fault."""
+    last = {name: head.last or 0 for name, head in results.heads.items()}
+    is_linear = "use_kac" in results.config and "FC" in last
+    return is_linear and results.scaled_down and last["FC"] < 0.75 * max(last.values())
 
 
 def _defaults_version(folder: RunFolder) -> int | None:

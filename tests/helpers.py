@@ -1,6 +1,8 @@
 """What several test files share."""
 
 import json
+import re
+import shlex
 import shutil
 import zlib
 from functools import cache
@@ -109,3 +111,10 @@ def outcome(folder):
 
 def is_tidy(folder):
     return contents(folder).keys() == {"model.json", *json.loads((folder / "model.json").read_text())["parts"].values()}
+
+
+def page(name):
+    """The blocks of Python on a page of the manual, and the words of its commands."""
+    text = (ROOT / "docs" / name).read_text(encoding="utf-8")
+    commands = re.findall(r"^python main\.py (.*)$", text, re.MULTILINE)
+    return re.findall(r"```python\n(.*?)```", text, re.DOTALL), [*map(shlex.split, commands)]

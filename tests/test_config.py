@@ -6,6 +6,7 @@ import sys
 
 import pytest
 
+from hcsoinn import __version__
 from hcsoinn.backbone.names import IN1K, IN21K, TINY
 from hcsoinn.models.engine.registry import make_settings, method_names
 from hcsoinn.utils.config.files import SHIPPED, read_config
@@ -216,3 +217,20 @@ def test_help_does_not_import_torch():
     assert b"--dry-run" in done.stdout
     assert b"argparse" in done.stderr
     assert b"torch" not in done.stderr
+
+
+def test_an_unknown_command_gets_the_list_of_commands(refusal):
+    assert "the commands are rescore, check, learn" in refusal("lern", "model", "photos")
+
+
+def test_the_version_is_printed(cli, capsys):
+    with pytest.raises(SystemExit, match="0"):
+        cli("--version")
+    assert capsys.readouterr().out == f"hcsoinn {__version__}\n"
+
+
+@pytest.mark.parametrize("assignment", ["model_name=ease", "dataset=cub", "use_hc_soinn=true", "seed=3"])
+def test_embed_refuses_a_key_that_it_cannot_honour(assignment, refusal):
+    assert f"honour the key '{assignment.partition('=')[0]}'" in refusal(
+        "embed", "digits", "f.npz", "--set", assignment
+    )

@@ -10,7 +10,12 @@ from scripts.paper.command import main as reproduce
 from tests.helpers import ROOT
 
 PAGES = {path.name: path for path in [ROOT / "README.md", *ROOT.glob("docs/*.md")]}
-NEED_FILES = ("adding-a-method.md", "config.md", "your-own-images.md")  # their own tests make those, and run them
+NEED_FILES = (
+    "adding-a-head.md",
+    "adding-a-method.md",
+    "config.md",
+    "your-own-images.md",
+)  # their own tests make those, and run them
 
 
 def text_of(name):

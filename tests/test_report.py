@@ -20,7 +20,7 @@ def write_run(folder, seed, last, scaled_down=False, **keys):
     head = {"top1": [90, last], "average": (90 + last) / 2, "last": last, "forgetting": None}
     folder.mkdir(parents=True)
     results = {
-        "config": {"model_name": "ease", "dataset": "cub", "seed": [seed], "alpha": 0.1} | keys,
+        "config": {"model_name": "ease", "dataset": "cub", "seed": [seed], "alpha": 0.1, "shuffle": True} | keys,
         "digests": {"dataset": "abc"},
         "data": {"task_sizes": [3, 2]},
         "scaled_down": scaled_down,
@@ -98,3 +98,19 @@ def test_a_users_text_stays_text():
         r"=a\textbar{}b\_c, 50\% \& \_d\_ \textless{}e\textgreater{}\textbackslash{} & -1.50 \\",
         r"plain &  \\",
     ]
+
+
+@pytest.mark.parametrize(
+    ("keys", "lasts", "figure", "note"),
+    [
+        ({"shuffle": False}, (70, 70), " 70.00 |", "varied nothing"),
+        ({"shuffle": False, "init_lr": 0.1}, (70, 72), "71.00 ± 1.41", "varied the training alone"),
+        ({"init_lr": 0.1}, (70, 70), "70.00 ± 0.00", "varied the class order and the training"),
+    ],
+)
+def test_a_table_says_what_the_seeds_varied(keys, lasts, figure, note, cli, tmp_path):
+    for seed, last in enumerate(lasts):
+        write_run(tmp_path / "runs", seed, last, **keys)
+    output = cli("report", "runs")[1]
+    assert figure in output and note in output
+    assert ("± 0.00" in output) == keys.get("shuffle", True)

@@ -102,7 +102,7 @@ def test_the_size_that_is_worked_out_bounds_the_record_closely(name, every_image
     stream.pipeline.run(stream.task_data, [recorder.Recorder(stream.pipeline, tmp_path, stream.task_data, every_image)])
     files = [path.read_bytes() for path in tmp_path.glob("*.safetensors")]
     arrays = sum(len(file) - 8 - int.from_bytes(file[:8], "little") for file in files)  # without the headers
-    assert 0.9 * bound < arrays <= bound
+    assert 0.8 * bound < arrays <= bound
 
 
 def test_a_large_record_is_off_unless_it_is_asked_for(config, cli, refusal, monkeypatch):

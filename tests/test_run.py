@@ -15,7 +15,7 @@ from hcsoinn.models.engine import feature_file
 from hcsoinn.models.engine.embedding import Embedder
 from hcsoinn.utils.data.tasks import class_order
 from hcsoinn.utils.storage.files import claimed
-from tests.helpers import Stream, needs_cuda, write_config
+from tests.helpers import Stream, as_options, needs_cuda, write_config
 
 
 @pytest.fixture
@@ -218,3 +218,18 @@ def test_a_gpu_gives_the_cpus_features_and_results(tiny, cli, tmp_path):
     cpu, gpu = (results_of(tmp_path / device / "seed_1") for device in ("cpu", "cuda"))
     assert gpu["environment"]["device"] == "cuda"
     assert [head["top1"] for head in gpu["heads"].values()] == [head["top1"] for head in cpu["heads"].values()]
+
+
+def test_a_short_run_says_why_its_linear_layer_is_behind(tiny, small, cli):
+    for name in ("coda_hcsoinn", "simplecil_hcsoinn"):
+        output = cli("--config", name, *as_options(tiny | small), "--set=max_epochs=1")[1]
+        assert ("FC is low because" in output) == (name == "coda_hcsoinn")
+
+
+def test_features_too_wide_to_whiten_are_refused_before_any_work(cli, refusal, tmp_path):
+    features, labels = np.random.default_rng(0).normal(size=(4, 9000)), np.arange(4) % 2
+    np.savez("f.npz", train_features=features, test_features=features, train_labels=labels, test_labels=labels)
+    command = ("--config=simplecil_hcsoinn", "--set=dataset=f.npz", "--set=init_cls=2")
+    assert "up to 8192 wide, and these are 9000" in refusal(*command)
+    assert not (tmp_path / "logs").exists()
+    assert cli(*command, "--set=use_whitening=false")[0] == 0

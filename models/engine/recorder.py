@@ -178,7 +178,8 @@ def record_bytes(pipeline: Pipeline[LiveSource], tasks: Sequence[TaskData], ever
         now = np.minimum(now, sizes[:, None])
         ever = np.maximum(ever, now)
         rows += now.sum() + len(task.test_ids) * n_segments[newest]
-        values += len(task.test_ids) * ((task.classes.stop + 2) * len(source.own_heads) + 4) + 4 * len(task.train_ids)
+        values += len(task.test_ids) * (task.classes.stop + 2) * len(source.own_heads)
+        values += 6 * len(task.test_ids) + 4 * len(task.train_ids) + 2 * sizes[: newest + 1].sum()  # ids and labels
         if type(learner).subspaces is not Learner.subspaces:
             values += task.classes.stop * n_segments[newest] * (source.width + 1)
     if not learner.drifts:

@@ -12,6 +12,7 @@ from hcsoinn.models.engine.settings import Settings
 from hcsoinn.models.heads.settings import HeadSettings
 from hcsoinn.utils.config.files import SHIPPED, read_config
 from hcsoinn.utils.errors import UserError
+from hcsoinn.utils.report.compare import seed_notes
 
 
 class Benchmark(NamedTuple):
@@ -134,7 +135,7 @@ class Run:
         limits = {limit.partition("=")[0] for limit in self.settings.scaled_down}
         values = self.settings.model_dump(mode="json")
         changes = [f"{key}={Path(str(values[key])).name}" for key in self.changed if key not in limits]
-        notes = list(self.seeds[0].notes)
+        notes = [*self.seeds[0].notes, *seed_notes(values, len(self.seeds))]
         if changes:
             notes.append(f"Changed: {', '.join(changes)}")
         notes += self._other_data()

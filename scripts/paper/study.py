@@ -11,6 +11,7 @@ from typing import Any
 from matplotlib.figure import Figure
 
 from hcsoinn.models.engine.callbacks import Callback
+from hcsoinn.utils.report.compare import over_seeds
 from hcsoinn.utils.report.tables import Number, Table
 
 from .runs import BASELINES, DATASETS, Run
@@ -83,7 +84,9 @@ class HeadTable(Study):
             measured = [self.measure(results, head) for results in run.seeds if head in results.heads]
             row: list[str | Number] = [run.data_label, run.method_label, head]
             for column in range(len(self.columns)):
-                row.append(ours := Number.mean_of((figures[column] for figures in measured), self.style))
+                row.append(
+                    ours := over_seeds([figures[column] for figures in measured], dict(run.settings), self.style)
+                )
                 if column < compared:
                     row += self._against(ours.value, paper[column] if paper else None)
             rows.append(row)

@@ -2,8 +2,10 @@
 
 import json
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from easydict import EasyDict
 
@@ -72,14 +74,36 @@ def _as_set(value: object) -> str:
     return value if isinstance(value, str) else json.dumps(value)
 
 
+def varied_by_seed(config: Mapping[str, Any]) -> list[str]:
+    """What differs between two seeds of a config."""
+    varied = {"the class order": config.get("shuffle"), "the training": "init_lr" in config}
+    return [name for name, differs in varied.items() if differs]
+
+
+def seed_notes(config: Mapping[str, Any], n_seeds: int) -> list[str]:
+    """What a spread over these seeds stands for."""
+    if n_seeds < 2:
+        return []
+    if not (varied := varied_by_seed(config)):
+        return ["The seeds varied nothing, as shuffle is false and nothing trains, so there is no spread to give"]
+    fixed_order = "" if config.get("shuffle") else " alone: shuffle is false, so all have the same class order"
+    return [f"The seeds varied {' and '.join(varied)}{fixed_order}"]
+
+
+def over_seeds(values: Sequence[float | None], config: Mapping[str, Any], style: str = ".2f") -> Number:
+    """The mean and the spread. Seeds that repeat one class order and one figure have no spread, and not one of zero."""
+    number = Number.mean_of(values, style)
+    return replace(number, deviation=None) if not config.get("shuffle") and not number.deviation else number
+
+
 def summary(experiments: dict[str, list[EasyDict]]) -> Table:
     rows: list[list[str | Number]] = []
     notes: list[str] = []
     for title, runs in experiments.items():
         for name in runs[0].heads:
-            figures = (
-                Number.mean_of(run.heads[name][key] for run in runs) for key in ("average", "last", "forgetting")
-            )
+            keys = ("average", "last", "forgetting")
+            figures = (over_seeds([run.heads[name][key] for run in runs], runs[0].config) for key in keys)
             rows.append([title, name, Number(len(runs), style="d"), *figures])
-        notes += [f"{title}. {note}" for note in dict.fromkeys(note for run in runs for note in run.notes)]
+        own = [*(note for run in runs for note in run.notes), *seed_notes(runs[0].config, len(runs))]
+        notes += [f"{title}. {note}" for note in dict.fromkeys(own)]
     return Table(["Experiment", "Head", "Seeds", "Average", "Last", "Forgetting"], rows, notes)

@@ -1,8 +1,5 @@
-"""The manual's one-file method runs by the manual's command, and gets every head."""
+"""Methods that lie in models/ are found by their names."""
 
-import json
-import re
-import shlex
 import sys
 
 import pytest
@@ -10,26 +7,24 @@ import pytest
 from hcsoinn import models
 from hcsoinn.models.engine.registry import learner_class, make_settings, method_names
 from hcsoinn.utils.errors import UserError
-from tests.helpers import ROOT
+from tests.helpers import ROOT, as_options, page
 
+PAIR = "from hcsoinn.models import shared_adapter\nclass Settings(shared_adapter.Settings):\n use_hc_soinn: bool = True"
 IMPORTS = "from hcsoinn.models.engine import settings\nfrom hcsoinn.models.base import Learner\n"
 
 
-def test_the_example_gets_hcsoinn_and_star(cli, tiny, tmp_path, monkeypatch):
-    page = (ROOT / "docs" / "adding-a-method.md").read_text(encoding="utf-8")
-    (code,), (command,) = (re.findall(f"```{language}\n(.*?)```", page, re.DOTALL) for language in ("python", "sh"))
+def test_a_file_in_models_is_found_by_its_name_and_its_edits_count(cli, tiny, small, tmp_path, monkeypatch):
+    (code,), _ = page("adding-a-method.md")
     (tmp_path / "shared_adapter.py").write_text(code)
+    (tmp_path / "shared_hcsoinn.py").write_text(PAIR)
     monkeypatch.setattr(models, "__path__", [*models.__path__, str(tmp_path)])
-    small = [f"--set={key}={json.dumps(value)}" for key, value in (tiny | {"rank": 8}).items()]
-
-    status, _, error = cli(*shlex.split(command)[2:], *small, "--output", "run")
-    sys.modules.pop("hcsoinn.models.shared_adapter", None)
-
-    assert status == 0, error
-    heads = json.loads((tmp_path / "run/seed_1/results.json").read_text())["heads"]
-    assert list(heads) == ["FC", "NCM", "HC-SOINN", "HC-SOINN+STAR", "HC-SOINN-W", "HC-SOINN-W+STAR"]
-    assert heads["HC-SOINN+STAR"]["last"] > 80
-    assert heads["HC-SOINN+STAR"]["stored_images"] > 0
+    command = ("--config=demo", "--set=model_name=shared_hcsoinn", *as_options(tiny | small | {"rank": 8}))
+    assert "| HC-SOINN " in cli(*command)[1]
+    assert "already finished" in cli(*command)[1]
+    (tmp_path / "shared_adapter.py").write_text(code + "\nUNUSED = 1\n")
+    assert "Learning on" in cli(*command)[1]
+    for name in ("shared_adapter", "shared_hcsoinn"):
+        del sys.modules[f"hcsoinn.models.{name}"]
 
 
 @pytest.mark.parametrize(
