@@ -34,6 +34,11 @@ def test_a_name_in_the_log_cannot_command_the_terminal(capsys):
     assert capsys.readouterr().out == "a table\nof \\x1b[2J\n"
 
 
+def test_a_mistyped_name_of_a_data_set_is_not_taken_for_a_path(cli, refusal):
+    assert "did you mean 'digits'" in refusal("--config=demo", "--dry-run", "--set=dataset=digits.")
+    assert '"dataset": "digits"' in cli("--config=demo", "--dry-run", "--set=dataset= Digits ")[1]
+
+
 @pytest.mark.parametrize("depth", [17, 900, 200_000])
 def test_a_deeply_nested_value_is_refused(depth, refusal, tmp_path):
     value = "[" * depth + "]" * depth

@@ -78,6 +78,8 @@ LAYOUTS = {
     "images and their table": (".", None, None, {"metadata.csv": ("file_name,label", "{f}.jpg,{c}", "a")}),
     "a split column": ("{c}", "{c}", None, {"all.csv": ("filepaths,labels,data set", "{c}/{f}.jpg,{c},{s}", "ab")}),
     "one table for two splits": ("train", "test", None, {"all.csv": ("filename,label", "{f}.jpg,{c}", "ab")}),
+    "and for prefixed ones": ("my_train", "my_test", None, {"all.csv": ("filename,label", "{f}.jpg,{c}", "ab")}),
+    "paths that go up": ("{c}", "{c}", None, {"meta/a.csv": ("path,label,split", "../{c}/{f}.jpg,{c},{s}", "ab")}),
     "a competition": (
         *("train_images", None, "test_images"),
         {
@@ -211,6 +213,12 @@ def test_a_known_class_called_train_takes_more_images():
 def test_classes_with_the_same_sub_folders_are_meant_under_train():
     build("train/indoor/{c}", None, "train/outdoor/{c}")
     assert list(read_labelled(Path("d"))[0]) == ["indoor", "outdoor"]
+
+
+def test_a_table_keeps_the_class_in_a_folder_called_valid():
+    build("{c}", classes=["invalid", "valid"], lists={"a.csv": ("path,label", "{c}/{f}.jpg,{i}", "a")})
+    train, test = read_labelled(Path("d/a.csv"))
+    assert (list(train), test) == (["0", "1"], None)
 
 
 def test_a_flag_that_may_mark_test_images_is_not_ignored():

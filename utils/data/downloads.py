@@ -1,5 +1,6 @@
 """A folder as it was downloaded: down through its wrappers and splits, by its folders or by the lists beside them."""
 
+import os
 import re
 from collections.abc import Iterable
 from dataclasses import replace
@@ -155,17 +156,20 @@ def _by_lists(lists: list[Path], folder: Folder, index: ImageIndex) -> Labelled:
     if found.test is None and trains and used[0] not in trains:
         raise faults[trains[0]]  # it says which images are for training, and cannot be read
     held_out = _labels(found.test or {})
-    kept = {name: [path for path in images if path not in held_out] for name, images in found.train.items()}
+    kept = {
+        name: [path for path in images if os.path.abspath(path) not in held_out] for name, images in found.train.items()
+    }
     found = replace(found, train={name: images for name, images in kept.items() if images})
     if not found.train:
         raise UserError(f"{used[0]}: every image in it is also in {used[-1].name}")
 
     found.notices.append(f"The labels are those of {' and '.join(map(str, used))}")
     listed = _labels(found.train) | held_out
-    if unlisted := [path for path in folder.images if path not in listed]:
+    if unlisted := [path for path in folder.images if os.path.abspath(path) not in listed]:
         found.notices.append(f"Images that are not listed there are left out: {len(unlisted)}, such as {unlisted[0]}")
     return found
 
 
 def _labels(classes: Classes) -> dict[str, str]:
-    return {path: name for name, images in classes.items() for path in images}
+    """The class of each image, by a path that is the same however a list spelled it."""
+    return {os.path.abspath(path): name for name, images in classes.items() for path in images}

@@ -12,7 +12,7 @@ from typing import IO
 
 from hcsoinn.utils.data.class_names import checked_name
 from hcsoinn.utils.data.folders import IMAGE_SUFFIXES, Classes
-from hcsoinn.utils.data.label_search import ImageIndex, held_out_folder
+from hcsoinn.utils.data.label_search import ImageIndex, split_of
 from hcsoinn.utils.data.splits import TEST_NAMES, TRAIN_NAMES, is_plain_split, is_store, split_name
 from hcsoinn.utils.errors import UserError, first_few, first_line
 
@@ -94,12 +94,17 @@ def _label_by_folders(rows: list[Row], path: Path) -> None:
 
 
 def _split_by_folders(rows: list[Row], root: Path) -> None:
-    """An image under `test/` is a test image, unless that is its class, or the list has no others."""
-    folders = [held_out_folder(row.path, root) for row in rows]
-    if None in folders:
-        for row, folder in zip(rows, folders, strict=True):
-            if folder and folder != row.label and (split := split_name(folder)):
-                row.split = (TRAIN_NAMES + TEST_NAMES)[split.rank]
+    """An image under `test/` is a test image, unless that folder is a class: then no other has its labels."""
+    splits = [split_of(row.path, root) for row in rows]
+    prefixes = {(), *(split.rest for split in splits if split and split.is_train)}  # cars_test needs a cars_train
+    tests = {
+        row.line: (TRAIN_NAMES + TEST_NAMES)[split.rank]
+        for row, split in zip(rows, splits, strict=True)
+        if split and not split.is_train and split.rest in prefixes
+    }
+    if {row.label for row in rows if row.line in tests} & {row.label for row in rows if row.line not in tests}:
+        for row in rows:
+            row.split = tests.get(row.line)
 
 
 def _rows(path: Path) -> tuple[list[Row], bool]:

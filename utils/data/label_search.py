@@ -8,7 +8,7 @@ from functools import cached_property
 from pathlib import Path
 
 from hcsoinn.utils.data.folders import Folder, is_image
-from hcsoinn.utils.data.splits import is_plain_test, split_name
+from hcsoinn.utils.data.splits import SplitName, split_name
 
 LIST_SUFFIXES = (".csv", ".tsv", ".jsonl", ".txt", ".json")
 MAX_LISTS = 200  # files that are looked into, in one folder
@@ -43,9 +43,8 @@ class ImageIndex:
             if (whole if is_image(given) else os.path.splitext(whole)[0]).endswith(ending):
                 found.append(path)
         if len(found) > 1:  # train/1.jpg and test/1.jpg
-            wanted = split_name(label_file.stem)
-            is_test = wanted is not None and not wanted.is_train
-            return [path for path in found if bool(held_out_folder(path, self.root)) == is_test] or found
+            is_test = _is_test(split_name(label_file.stem))
+            return [path for path in found if _is_test(split_of(path, self.root)) == is_test] or found
         return found
 
 
@@ -54,12 +53,15 @@ def stem(path: str) -> str:
     return os.path.splitext(name)[0] if is_image(name) else name
 
 
-def held_out_folder(path: str, root: Path) -> str | None:
-    """The folder between `root` and an image that marks it as a test image, if there is one."""
-    prefix = "" if root == Path() else os.path.join(root, "")
-    if not path.startswith(prefix) or (not prefix and os.path.isabs(path)):
-        return None
-    return next(filter(is_plain_test, path.removeprefix(prefix).split(os.sep)[:-1]), None)
+def split_of(path: str, root: Path) -> SplitName | None:
+    """What the folders between `root` and an image say of its split. The first with a split's name counts."""
+    prefix, path = os.path.join(os.path.abspath(root), ""), os.path.abspath(path)
+    folders = path.removeprefix(prefix).split(os.sep)[:-1] if path.startswith(prefix) else []
+    return next(filter(None, map(split_name, folders)), None)
+
+
+def _is_test(split: SplitName | None) -> bool:
+    return split is not None and not split.is_train
 
 
 def find_lists(folder: Folder, index: ImageIndex) -> list[Path]:

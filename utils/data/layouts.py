@@ -122,26 +122,30 @@ def read_classes(folder: Folder, known: Known, in_split: bool) -> Labelled:
 
 
 def _check_class(child: Folder, folder: Folder, known: Known, in_split: bool) -> None:
-    others = [other for other in folder.children if other is not child]
     if is_store(child.name) and child.is_nested:
         raise UserError(f"{folder.path}: {child.name} is not a class; give {child.path}, or a CSV of path,label")
     if child.name.lower() == "images":
         raise Unlabelled(f"{folder.path}: {child.name} is not a class; expected a CSV of path,label for its images")
-    if is_plain_split(child.name) and not child.is_nested and all(is_plain_split(other.name) for other in others):
+    if (
+        is_plain_split(child.name)
+        and not child.is_nested
+        and all(is_plain_split(each.name) for each in folder.children)
+    ):
         raise Unlabelled.images_in(child)
     if not in_split:
-        _check_not_split(child, others, folder)
-    if child.is_nested and (not others or _keys(child) & known):
+        _check_not_split(child, folder)
+    if child.is_nested and (len(folder.children) == 1 or _keys(child) & known):
         raise UserError(
             f"{folder.path}: {child.name} may be one class, or hold the classes {_names(child.children)}; "
             f"give {child.path} for those, or move the images of one class out of its sub-folders"
         )
 
 
-def _check_not_split(child: Folder, others: list[Folder], folder: Folder) -> None:
+def _check_not_split(child: Folder, folder: Folder) -> None:
     """A folder with a split's name is a class only if it holds its images directly, as some other class does."""
     if not (split := split_name(child.name)):
         return
+    others = [other for other in folder.children if other is not child]
     twins = [other for other in others if _keys(other) & _keys(child)]
     if not split.is_plain:  # as seg_train beside seg_pred
         is_akin = any(split.rest[0] in other.name.lower() for other in others)

@@ -36,10 +36,10 @@ NO_DATASET = "none"  # that of a model which `learn` made
 
 def resolve_dataset(dataset: str) -> str:
     """A name in lower case, or else an absolute path. A path need not exist yet, but a bare word is no path."""
-    if dataset.lower() in (*NAMES, NO_DATASET):
-        return dataset.lower()
+    if (name := dataset.strip().lower()) in (*NAMES, NO_DATASET):
+        return name
     path = Path(dataset).expanduser()
-    if not dataset or not (path.exists() or path.suffix or path.name != dataset):
+    if not dataset or not (path.exists() or path.suffix[1:] or path.name != dataset):
         raise UserError(f"{dataset!r} is neither a folder nor one of {', '.join(NAMES)}{suggest(dataset, NAMES)}")
     return str(path.resolve())
 
