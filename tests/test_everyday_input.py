@@ -104,7 +104,7 @@ def test_names_stay_text_everywhere(learn, cli, pictures, tmp_path):
     assert load("m").classes == sorted(ODD_NAMES)
 
     cli("predict", "m", "=2+2.png", "--top-k=6", "--csv=out.csv")
-    rows = list(csv.DictReader((tmp_path / "out.csv").open(encoding="utf-8")))
+    rows = list(csv.DictReader((tmp_path / "out.csv").open(encoding="utf-8-sig")))
     assert (rows[0]["path"], rows[0]["label"]) == ("'=2+2.png", "'=1+1")
     assert {row["label"] for row in rows[1:]} == {*ODD_NAMES} - {"=1+1"}
     for status, output, error in (cli("predict", "m", "p"), cli("evaluate", "m", "p")):

@@ -3,7 +3,6 @@
 import os
 import re
 from collections.abc import Iterable
-from dataclasses import replace
 from pathlib import Path
 
 from hcsoinn.utils.data.class_names import name_key
@@ -156,10 +155,9 @@ def _by_lists(lists: list[Path], folder: Folder, index: ImageIndex) -> Labelled:
     if found.test is None and trains and used[0] not in trains:
         raise faults[trains[0]]  # it says which images are for training, and cannot be read
     held_out = _labels(found.test or {})
-    kept = {
-        name: [path for path in images if os.path.abspath(path) not in held_out] for name, images in found.train.items()
-    }
-    found = replace(found, train={name: images for name, images in kept.items() if images})
+    for images in found.train.values():  # a list of all the images has the test images too
+        images[:] = [path for path in images if os.path.abspath(path) not in held_out]
+    found.train = {name: images for name, images in found.train.items() if images}
     if not found.train:
         raise UserError(f"{used[0]}: every image in it is also in {used[-1].name}")
 

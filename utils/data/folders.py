@@ -5,7 +5,6 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Self
 
 from hcsoinn.utils.data.images import RAW_SUFFIXES
 from hcsoinn.utils.errors import first_few
@@ -41,11 +40,11 @@ class Folder:
     path: Path
     own: list[str]  # the paths of the images that lie directly in it
     others: list[str]  # and of its other files
-    children: list[Self]  # the sub-folders that hold images, at any depth
-    bare: list[Self]  # and those that hold none
+    children: list[Folder]  # the sub-folders that hold images, at any depth
+    bare: list[Folder]  # and those that hold none
 
     @classmethod
-    def scan(cls, path: Path, above: tuple[str, ...] = ()) -> Self:
+    def scan(cls, path: Path, above: tuple[str, ...] = ()) -> Folder:
         if (place := os.path.realpath(path)) in above:  # a link to a folder that it lies in
             return cls(path, [], [], [], [])
         folders, names = listing(path)
@@ -75,7 +74,7 @@ class Folder:
             return not self.own
         return len(self.own) < min(len(child.images) for child in self.children)
 
-    def walk(self) -> Iterator[Self]:
+    def walk(self) -> Iterator[Folder]:
         yield self
         for folder in self.children + self.bare:
             yield from folder.walk()

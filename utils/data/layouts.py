@@ -126,11 +126,7 @@ def _check_class(child: Folder, folder: Folder, known: Known, in_split: bool) ->
         raise UserError(f"{folder.path}: {child.name} is not a class; give {child.path}, or a CSV of path,label")
     if child.name.lower() == "images":
         raise Unlabelled(f"{folder.path}: {child.name} is not a class; expected a CSV of path,label for its images")
-    if (
-        is_plain_split(child.name)
-        and not child.is_nested
-        and all(is_plain_split(each.name) for each in folder.children)
-    ):
+    if not child.is_nested and all(is_plain_split(each.name) for each in folder.children):
         raise Unlabelled.images_in(child)
     if not in_split:
         _check_not_split(child, folder)

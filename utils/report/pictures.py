@@ -11,7 +11,7 @@ from xml.sax.saxutils import escape
 from matplotlib import font_manager, patheffects, rc_context
 from matplotlib.figure import Figure
 from matplotlib.text import Text
-from noto_cjk_sans_jp_regular import FONT_PATH
+from noto_cjk_sans_jp_regular import FONT_PATH  # type: ignore[import-untyped]
 
 from hcsoinn.utils.report.log import log
 from hcsoinn.utils.storage.files import replacing
