@@ -25,7 +25,7 @@ from hcsoinn.utils.topology.inputs import (
     to_host,
 )
 from hcsoinn.utils.topology.manifold import Manifold, grow, pack, shift, unpack
-from hcsoinn.utils.topology.metric import WIDEST, added_scatter, scatter_without
+from hcsoinn.utils.topology.metric import WIDEST, added_scatter, scatter_without, share_of_scatter
 from hcsoinn.utils.topology.refinement import REFINEMENTS
 from hcsoinn.utils.topology.scoring import CosineScorer, Scorer, checked_chunks
 from hcsoinn.utils.topology.shortlist import ALPHA, LazyScorer, StaticScorer
@@ -46,10 +46,11 @@ class HCSOINN(ClassifierMixin, BaseEstimator):
         S(x, c) = α cos(x, μ_c) + (1 − α) max_v cos(x, v)        (Eq. 7)
 
     With `whiten=True` it is HC-SOINN-W: the same means and nodes, compared with x under the pooled within-class
-    covariance, and the local view also credits x for lying along the class's own spread (docs/whitening.md).
+    covariance. The local view also credits x for lying along the class's own spread, and is computed only for the 16
+    classes with the nearest means (docs/whitening.md).
 
     Features are [n, width] arrays or tensors. Tensors are scored on their device, in float32 or better.
-    A call that raises leaves the classifier as it was.
+    A call that raises leaves the classifier as it was. Several threads may score at once, while none changes it.
 
     Parameters
     ----------
@@ -170,11 +171,16 @@ class HCSOINN(ClassifierMixin, BaseEstimator):
         kept = {label: each for label, each in self.manifolds_.items() if label not in gone}
         if not kept:
             for name in ("classes_", "manifolds_", "scatter_", "n_features_in_", "feature_names_in_"):
-                vars(self).pop(name, None)
+                if hasattr(self, name):
+                    delattr(self, name)
             self._scorers, self._temperatures = {}, {}
             return self
         if self.scatter_ is not None:
-            share = None if X is None else self._share_of_scatter(gone, X, y)
+            share = None
+            if X is not None:
+                features = as_features(X)
+                validate_data(self, X, reset=False, skip_check_array=True)
+                share = share_of_scatter(gone, features, dict(zip(*rows_by_label(y, len(features)), strict=True)))
             self.scatter_ = scatter_without(self.scatter_, share, gone.values(), kept.values())
         self.classes_, self.manifolds_ = self.classes_[[label in kept for label in self.classes_.tolist()]], kept
         return self._store({})
@@ -353,25 +359,12 @@ class HCSOINN(ClassifierMixin, BaseEstimator):
             scatter = added if scatter is None else scatter + added
 
         if afresh:
-            validate_data(self, X, reset=True, skip_check_array=True)  # records the width and any column names
+            validate_data(self, X, reset=True, skip_check_array=True)  # It records the width and column names.
         else:
             unseen = labels[[label not in known for label in grown]]
-            labels = np.sort(np.concatenate([self.classes_, unseen]), kind="stable")  # merges two sorted runs
+            labels = np.sort(np.concatenate([self.classes_, unseen]), kind="stable")  # This merges two sorted runs.
         self.classes_, self.manifolds_, self.scatter_ = labels, known, scatter
         return self._store(grown)
-
-    def _share_of_scatter(self, manifolds: dict[Any, Manifold], X: Any, y: Any) -> np.ndarray:
-        """What these classes added to the scatter. Any samples but their own would leave it wrong, and are refused."""
-        features = as_features(X)
-        validate_data(self, X, reset=False, skip_check_array=True)
-        rows = dict(zip(*rows_by_label(y, len(features)), strict=True))
-        for label, manifold in manifolds.items():
-            own = features[rows.get(label, [])]
-            if len(own) != manifold.n_samples:
-                raise ValueError(f"The class {label!r} learned {manifold.n_samples} samples, but X holds {len(own)}.")
-            if np.abs(own.mean(axis=0, dtype=np.float64) - manifold.mean).max() > 1e-6 * np.abs(own).max():
-                raise ValueError(f"The class {label!r} learned other samples than these, or has moved since.")
-        return added_scatter(features, [rows[label] for label in manifolds], [None] * len(manifolds))
 
     def _grow(self, known: Manifold | None, features: np.ndarray) -> Manifold:
         return grow(
@@ -425,7 +418,7 @@ class HCSOINN(ClassifierMixin, BaseEstimator):
         return whitened(WhitenedSpace(manifolds, self.scatter_, dtype), self._alpha())
 
     def _alpha(self) -> float:
-        """It may be set after fitting. To check every setting again would add a tenth to a lone query."""
+        """α may be set after fitting, so it is checked here. To check every setting would slow a lone query."""
         validate_parameter_constraints(self._parameter_constraints, {"alpha": self.alpha}, type(self).__name__)
         return (ALPHA if self.whiten else 0.5) if self.alpha is None else float(self.alpha)
 

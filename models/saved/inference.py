@@ -51,9 +51,7 @@ def evaluate_files(model: Model, source: Path, picture: Path) -> None:
     if picture.suffix.lower() not in FORMATS or not picture.parent.is_dir():
         raise UserError(f"--plot {picture}: expected a file in an existing folder, ending in {' or '.join(FORMATS)}")
     if picture.exists() and not is_confusion_plot(picture):
-        raise UserError(
-            f"--plot {picture}: that is no confusion matrix of ours, so it is kept; choose another name"
-        )
+        raise UserError(f"--plot {picture}: that is no confusion matrix of ours, so it is kept; choose another name")
     whole, held_out = read_labelled(source, model.classes)
     classes = held_out or whole
     if held_out:

@@ -1,6 +1,7 @@
 """The metric of HC-SOINN-W: the scatter of all samples about their class means, and the map that whitens it."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
+from typing import Any
 
 import numpy as np
 import torch
@@ -28,6 +29,19 @@ def added_scatter(features: np.ndarray, rows: list[np.ndarray], known: list[Mani
     return scatter
 
 
+def share_of_scatter(
+    manifolds: Mapping[Any, Manifold], features: np.ndarray, rows: Mapping[Any, np.ndarray]
+) -> np.ndarray:
+    """What these classes added to the scatter, given each label's rows. Any samples but their own are refused."""
+    for label, manifold in manifolds.items():
+        own = features[rows.get(label, [])]
+        if len(own) != manifold.n_samples:
+            raise ValueError(f"The class {label!r} learned {manifold.n_samples} samples, but X holds {len(own)}.")
+        if np.abs(own.mean(axis=0, dtype=np.float64) - manifold.mean).max() > 1e-6 * np.abs(own).max():
+            raise ValueError(f"The class {label!r} learned other samples than these, or has moved since.")
+    return added_scatter(features, [rows[label] for label in manifolds], [None] * len(manifolds))
+
+
 def scatter_without(
     scatter: np.ndarray, share: np.ndarray | None, gone: Collection[Manifold], kept: Collection[Manifold]
 ) -> np.ndarray:
@@ -44,7 +58,7 @@ def scatter_without(
 
 
 def gram(rows: np.ndarray) -> np.ndarray:
-    """Exactly symmetric: NumPy computes one triangle."""
+    """The product rowsᵀ rows. It is exactly symmetric, as NumPy computes one triangle."""
     return rows.T @ rows
 
 

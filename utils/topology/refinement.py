@@ -97,7 +97,7 @@ def guard(graph: Graph, clusters: Clusters) -> Graph:
     directions, sizes = unit(clusters.directions[deleted]), clusters.sizes[deleted]
     blocks = [directions[start : start + BLOCK] for start in range(0, len(deleted), BLOCK)]
     to_nearest = np.concatenate([(block @ graph.nodes.T).max(axis=1) for block in blocks])
-    restored = []
+    restored: list[np.intp] = []
     while True:
         served = np.concatenate([(block @ directions.T > to_nearest + ROUNDING) @ sizes for block in blocks])
         best = np.lexsort((-sizes, -served))[0]  # a tie goes to the larger cluster

@@ -36,19 +36,22 @@ class Regression:
         positions = (before - self.centre) @ matrix
         variances, axes = np.linalg.eigh(gram(positions))
         rounding = NOISE**2 * len(before) * np.square(self.centre @ matrix).mean() + 1e-13 * variances[-1]
-        real = variances > rounding  # the other axes show no slope
-        self.unit, self.variances = variances.mean(), variances[real]
-        self.axes = matrix @ axes[:, real]  # [width, rank]
-        self.loads = axes[:, real].T @ (positions.T @ (moves - self.shift))  # [rank, width]
+        is_signal = variances > rounding  # the other axes show no slope
+        self.mean_variance, self.variances = variances.mean(), variances[is_signal]
+        self.axes = matrix @ axes[:, is_signal]  # [width, rank]
+        self.cross_products = axes[:, is_signal].T @ (positions.T @ (moves - self.shift))  # [rank, width]
 
     def drift(self, ridge: float) -> Drift:
-        return Drift(self.centre, self.shift, (self.axes / (self.variances + ridge * self.unit)) @ self.loads)
+        slope = (self.axes / (self.variances + ridge * self.mean_variance)) @ self.cross_products
+        return Drift(self.centre, self.shift, slope)
 
     def errors(self, before: np.ndarray, moves: np.ndarray) -> np.ndarray:
         """The squared error on other samples for each of RIDGES, less a constant."""
-        positions, gains = (before - self.centre) @ self.axes, 1 / (self.variances + RIDGES[:, None] * self.unit)
-        linear = (positions * ((moves - self.shift) @ self.loads.T)).sum(axis=0)
-        return ((gains @ (gram(positions) * gram(self.loads.T)) - 2 * linear) * gains).sum(axis=1)
+        positions = (before - self.centre) @ self.axes
+        inverses = 1 / (self.variances + RIDGES[:, None] * self.mean_variance)
+        linear = (positions * ((moves - self.shift) @ self.cross_products.T)).sum(axis=0)
+        quadratic = gram(positions) * gram(self.cross_products.T)
+        return ((inverses @ quadratic - 2 * linear) * inverses).sum(axis=1)
 
 
 def follow(
@@ -88,8 +91,8 @@ def cross_validate(
     trials = [(Regression(np.delete(before, held, 0), np.delete(moves, held, 0), matrix), held) for held in folds]
     errors = np.sum([fit.errors(before[held], moves[held]) for fit, held in trials], axis=0)
     ridge = RIDGES[errors == errors.min()][-1]
-    missed = np.concatenate([moves[held] - fit.drift(ridge).at(before[held]) for fit, held in trials])
-    return ridge, gram(missed) / len(missed)
+    residuals = np.concatenate([moves[held] - fit.drift(ridge).at(before[held]) for fit, held in trials])
+    return ridge, gram(residuals) / len(residuals)
 
 
 def own_shifts(residuals: np.ndarray, rows: Mapping[Any, np.ndarray], anchored: list[Any]) -> dict[Any, np.ndarray]:

@@ -45,7 +45,7 @@ class WhitenedSpace:
         # W3. The added coordinate keeps a direction for a mean that lies at the centre, as a lone class's does.
         total, from_origin = between + within, float((centre @ matrix).square().sum())
         if total <= NOISE**2 * from_origin:  # All samples are one point, so only its own length gives a scale.
-            total = from_origin
+            total = from_origin or 1
         self.height = (total / n_classes) ** 0.5  # h
         heights = self.height + within * (inverse_counts - inverse_counts.mean()) / (n_classes * self.height)  # h_c
         self.heights = heights.to(dtype)
