@@ -11,9 +11,10 @@ import pytest
 from hcsoinn.models.engine.registry import make_settings, method_names
 from hcsoinn.utils.config.files import read_overrides
 from hcsoinn.utils.data.names import NAMES
-from tests.helpers import ROOT, Stream, as_options
+from tests.helpers import ROOT, Stream, as_options, page
+from hcsoinn.models.heads.registry import HEADS
 
-PAGE = (ROOT / "docs/config.md").read_text(encoding="utf-8")
+PAGE, RUNS = ((ROOT / "docs" / name).read_text(encoding="utf-8") for name in ("config.md", "runs.md"))
 
 
 def code(cell):
@@ -22,7 +23,7 @@ def code(cell):
 
 def rows(first_heading):
     """The heading and cells of each row, in the tables whose first heading matches."""
-    for table in re.findall(r"(?:^\|.*\n)+", PAGE, re.MULTILINE):
+    for table in re.findall(r"(?:^\|.*\n)+", PAGE + RUNS, re.MULTILINE):
         headings, _, *body = ([cell.strip() for cell in line.split("|")[1:-1]] for line in table.splitlines())
         if re.fullmatch(first_heading, headings[0]):
             yield from ((headings, cells) for cells in body)
@@ -74,9 +75,21 @@ def test_the_heads_are_those_that_their_keys_ask_for(tiny, small):
     assert listed("Head") == {*kac.pipeline.heads, *Stream(keys, "foster").pipeline.heads}
 
 
-def test_the_fields_are_those_of_a_run(cli, tiny, small):
-    assert cli("--config", "simplecil_hcsoinn", "--output", "run", *as_options(tiny | small))[0] == 0
-    results = json.loads(Path("run/seed_1/results.json").read_text())
+def test_the_options_are_those_of_the_heads():
+    expected = {(head, *pair) for head, kind in HEADS.items() for pair in kind.options.items()}
+    topologies = [head for head in HEADS if head.startswith("HC-SOINN")]
+    assert expected == {
+        (head, *pair)
+        for _, (heads, options, keys) in rows("Heads that take it")
+        for head in code(heads) or topologies
+        for pair in zip(code(options), code(keys), strict=True)
+    }
+
+
+def test_the_commands_and_fields_of_a_run(cli, tiny, small):
+    for words in page("runs.md")[1]:
+        assert cli(*words, *(as_options(tiny | small) if "--config" in words else []))[0] == 0, words
+    results = json.loads(Path("other_alpha/seed_1/results.json").read_text())
     assert listed("Field of results.json") == set(results)
     assert listed("Field of a head") == set(results["heads"]["HC-SOINN"])
 
