@@ -23,7 +23,7 @@ def blobs(sizes, width=12, seed=0):
 
 
 def plain_views(head, X, y, queries):
-    """W1 to W5 of docs/whitening.md for every class, with an explicit covariance for each."""
+    """W1 to W6 of docs/whitening.md for every class, with an explicit covariance for each."""
     width, n_classes, counts = X.shape[1], len(set(y)), np.bincount(y)
     freedom = len(X) - n_classes
     pooled = sum(np.cov(X[y == c].T, bias=True) * (y == c).sum() for c in set(y)) / freedom
@@ -42,10 +42,10 @@ def plain_views(head, X, y, queries):
     h = np.sqrt((t + v) / n_classes)
     lengths = np.sqrt(np.square(means).sum(1) * t / (t + v * e) + h**2)
     R, r = np.sqrt(t + v + h**2), lengths.mean()
-    views = np.zeros((3, len(queries), n_classes))
+    views = np.zeros((4, len(queries), n_classes))
     for c in range(n_classes):
         own, h_c = head.manifold(c), h + v * (1 / counts[c] - np.mean(1 / counts)) / (n_classes * h)
-        k = 1 / (1 + 2 * min(1, v) * e[c] * R**2 / (t + h**2) ** 2)
+        k = min(1, (t + h**2) / (3 * R * np.sqrt(min(1, v) * e[c])))
         u, r_c = k * np.r_[means[c], h_c] / lengths[c], (r + lengths[c]) / 2
         f = k * np.linalg.norm(np.r_[means[c], h]) / lengths[c]
         covariance = np.eye(width + 1)
@@ -55,10 +55,16 @@ def plain_views(head, X, y, queries):
             q = np.r_[point, h] / np.linalg.norm(np.r_[point, h])
             gap = R * q - r_c * u
             spread_gain = (gap @ gap - gap @ np.linalg.solve(covariance, gap) - np.linalg.slogdet(covariance)[1]) / 2
-            gain = (r_c - r) * R * (q @ u) - (r_c**2 - r**2) / 2 + spread_gain
+            radius_gain = (r_c - r) * R * (q @ u) - (r_c**2 - r**2) / 2
             nearest = max(f * q @ np.r_[node, h_c] / np.linalg.norm(np.r_[node, h]) for node in w(own.raw_nodes))
-            views[:, i, c] = q @ u, nearest, gain / max(1, R * r)
-    return views
+            trust = counts[c] / (counts[c] + len(own.sizes))
+            views[:, i, c] = q @ u, trust * nearest + (1 - trust) * q @ u, radius_gain, spread_gain
+    to_mean, to_node, radius_gain, spread_gain = views
+    ranks = head.n_clusters_ - 1
+    for by_mean, own in zip(to_mean, spread_gain, strict=True):
+        listed = np.argsort(-by_mean)[:16]
+        own += own[listed].sum() / max(1, ranks[listed].sum()) * (ranks[listed].max() - ranks)
+    return to_mean, to_node, (radius_gain + spread_gain) / max(1, R * r)
 
 
 @parametrize_with_checks([HCSOINN(whiten=True)], expected_failed_checks=lambda _: CANNOT_MEET)

@@ -14,6 +14,8 @@ from torch import Tensor
 from hcsoinn.utils.topology.manifold import Manifold
 from hcsoinn.utils.topology.metric import NOISE, means_and_counts, sample_variance, whitening
 
+SIGMAS = 3  # This many standard deviations of the noise in a class's score must stay below a typical score.
+
 
 class LocalModel(NamedTuple):
     """What the local view needs of one class. A query's direction q is compared with it by q @ rows.T + offsets."""
@@ -54,7 +56,8 @@ class WhitenedSpace:
         signal_shares = torch.where(noise > 0, between / (between + noise), 1)
         true_lengths = (signal_shares * squared_lengths + self.height**2).sqrt()  # ℓ_c
         signal = between + self.height**2
-        reliability = 1 / (1 + 2 * min(1, within) * noise_shares * (signal + within) / signal**2)  # k_c
+        relative_noise = (min(1, within) * noise_shares * (signal + within)).sqrt() / signal
+        reliability = 1 / (SIGMAS * relative_noise).clamp(min=1)  # k_c
         scales = reliability / true_lengths
         self.means = torch.cat([means, self.heights[:, None]], dim=1).mul_(scales.to(dtype)[:, None])  # u_c
         self.node_scales = (scales * (squared_lengths + self.height**2).sqrt()).to(dtype)  # f_c
@@ -62,6 +65,7 @@ class WhitenedSpace:
         # W5. These lengths place the query and the means for the gain.
         self.query_length, self.radius = (signal + within) ** 0.5, float(true_lengths.mean())  # R and r
         self.radii = ((self.radius + true_lengths) / 2).to(dtype)  # r_c
+        self.ranks = torch.tensor([len(each.sizes) - 1 for each in manifolds], dtype=dtype)
 
     def local_model(self, index: int) -> LocalModel:
         """Whiten the nodes and the spread of one class."""
@@ -71,6 +75,8 @@ class WhitenedSpace:
         nodes, deviations = (raw @ self.matrix).tensor_split([n_nodes])
         lengths = (nodes.square().sum(dim=1, keepdim=True) + self.height**2).sqrt()
         nodes = F.pad(nodes, (0, 1), value=float(self.heights[index])) * (self.node_scales[index] / lengths)
+        # W6. A node of few samples is mostly noise, so it is drawn toward the mean: halfway, for a single sample.
+        nodes = torch.lerp(self.means[index], nodes, manifold.n_samples / (manifold.n_samples + len(manifold.sizes)))
         axes, log_det = _spread(deviations, manifold.n_samples)
         axes = F.pad(axes, (0, 1))
         offsets = F.pad(-self.radii[index] * (axes @ self.means[index]), (n_nodes, 0))
