@@ -11,7 +11,7 @@ def reproduce(study, output, *options, keys=None):
     assignments = [f"--set={key}={json.dumps(value)}" for key, value in (keys or {}).items()]
     status = main([study, "--output", str(output), "--device", "cpu", *map(str, options), *assignments])
     (path,) = output.glob(f"paper/{study}*.csv")
-    return status, list(csv.DictReader(path.open(encoding="utf-8", newline="")))
+    return status, list(csv.DictReader(path.open(encoding="utf-8-sig", newline="")))
 
 
 def read_runs(output):

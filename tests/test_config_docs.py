@@ -9,10 +9,10 @@ from pathlib import Path
 import pytest
 
 from hcsoinn.models.engine.registry import make_settings, method_names
+from hcsoinn.models.heads.registry import HEADS
 from hcsoinn.utils.config.files import read_overrides
 from hcsoinn.utils.data.names import NAMES
 from tests.helpers import ROOT, Stream, as_options, page
-from hcsoinn.models.heads.registry import HEADS
 
 PAGE, RUNS = ((ROOT / "docs" / name).read_text(encoding="utf-8") for name in ("config.md", "runs.md"))
 

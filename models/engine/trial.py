@@ -35,8 +35,11 @@ KEYS = {
     "increment": 2,
     "max_epochs": 2,
     "seed": [1],
+    # Fewer images are stored than there are, so that it shows if another one is read.
     "memory_size": 12,
-    "memory_per_class": 2,  # fewer than the images; a method without a memory ignores them
+    "memory_per_class": 2,
+    "hcsoinn_max_proto_per_class": 3,
+    "star_anchors_per_class": 2,
 }
 
 

@@ -52,8 +52,7 @@ STAR = {"use_feature_alignment": True}  # keys for a study that needs STAR, whet
 PUBLISHED_RULE = {"hcsoinn_refinement": "published"}
 
 # A user's change to any other key makes it another experiment than the paper's.
-HARMLESS = {"seed", "precision", "device", "backbone_weights", "prefix", "print_forget", "record"}
-HARMLESS |= {"defaults_version", *HeadSettings.model_fields}
+HARMLESS = {"seed", "precision", "device", "backbone_weights", "prefix", "print_forget", *HeadSettings.model_fields}
 
 
 @dataclass(frozen=True)
@@ -97,7 +96,7 @@ class Run:
         except UserError as error:
             raise UserError(f"{path.relative_to(SHIPPED.parent)} with --set: {error}") from None
         shipped, _ = make_settings(keys)
-        self.changed = [key for key, value in self.settings if value != dict(shipped).get(key)]
+        self.changed = [key for key, value in self.settings if key != "record" and value != dict(shipped).get(key)]
         if self.heads == ("KAC",):  # the others would cost passes over the images, and are not shown
             self.settings = self.settings.model_copy(update=dict(HeadSettings.model_validate({"use_ncm": False})))
             self.changed = [key for key in self.changed if key not in HeadSettings.model_fields]
