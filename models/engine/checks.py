@@ -75,7 +75,7 @@ def scores_are_finite(subject: Subject) -> None:
 
 def scores_ignore_the_batch(subject: Subject) -> None:
     """An image's scores do not depend on the others in its batch"""
-    for ids in (np.array([len(subject.fresh[-1]) - 1]), np.array([11, 0, 5])):
+    for ids in ([17], [11, 0, 5]):
         for name, scores in subject.trial.scores(subject.trial.embed(ids)).items():
             _compare(scores, subject.scores[-1][name][ids], ROUNDING, f"the scores of {name} change with the batch")
 

@@ -53,7 +53,7 @@ class Table:
         for own, values in self.pieces:  # each piece is sorted by id, and no id is in two
             places = np.searchsorted(own, ids).clip(max=len(own) - 1)
             present = np.flatnonzero(own[places] == ids)
-            rows[present] = values[places[present]]
+            rows[torch.from_numpy(present)] = values[torch.from_numpy(places[present])]
             found += len(present)
         return rows if found == len(ids) else None
 

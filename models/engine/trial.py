@@ -25,7 +25,7 @@ from hcsoinn.utils.data.loader import Loader
 from hcsoinn.utils.data.tasks import class_incremental, split_classes
 from hcsoinn.utils.machine import Machine
 
-KEYS = {
+KEYS: dict[str, Any] = {
     "dataset": "none",
     "backbone_type": TINY,
     "image_size": 32,

@@ -130,7 +130,7 @@ class HeadSettings(Schema):
         return [*own, *(name for name, on in switches.items() if on), *dict.fromkeys(self.rivals)]
 
     def _spec(self, item: str | dict[str, Any]) -> HeadSpec:
-        options = {"type": item} if isinstance(item, str) else dict(item)
+        options: dict[str, Any] = {"type": item} if isinstance(item, str) else dict(item)
         type_ = options.pop("type")
         if is_python_file(type_):
             return HeadSpec(options.pop("name", Path(type_).stem), type_, FILE, self, options)

@@ -24,7 +24,7 @@ class UserHead(PerSpaceHead[Any]):
 
     def __init__(self, source: FeatureSource, spec: HeadSpec, shared: Shared) -> None:
         super().__init__(source, spec, shared)
-        self.head_class: Any = getattr(import_file(spec.type), "Head", None)
+        self.head_class: Any = vars(import_file(spec.type)).get("Head", object)
         for method in ("partial_fit", "class_scores"):
             if not hasattr(self.head_class, method):
                 raise UserError(f"heads: {spec.type} must define a class Head with the method {method}")
