@@ -50,7 +50,7 @@ class ExpertPool(nn.Module):
         An image takes `slot` if given, or else the slot of its closest key; with `vote`, the batch's commonest choice.
         """
         similarity = cosines(query, torch.stack(list(self.keys)))  # [B, slots]
-        chosen = similarity.argmax(1) if slot is None else torch.full((len(query),), slot, device=query.device)
+        chosen = similarity.argmax(1) if slot is None else torch.full(query.shape[:1], slot, device=query.device)
         if vote:
             chosen = F.one_hot(chosen, len(self.keys)).sum(0).argmax().expand_as(chosen)
         # A product and not a look-up, whose gradient would add up in no fixed order.

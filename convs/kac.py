@@ -29,7 +29,8 @@ class KAC(nn.Module):
         self.weight = extended(self.weight, self.std * torch.randn(n_classes, self.weight.shape[1]))
 
     def forward(self, features: Tensor) -> Tensor:
-        return torch.cat([F.linear(self.bumps(part), self.weight) for part in features.split(CHUNK)])
+        parts = [features] if torch.compiler.is_exporting() else features.split(CHUNK)  # a split fixes the batch size
+        return torch.cat([F.linear(self.bumps(part), self.weight) for part in parts])
 
     def bumps(self, features: Tensor) -> Tensor:
         """φ: [n, width] → [n, width · grids]"""
