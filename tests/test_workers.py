@@ -27,15 +27,9 @@ from tests.helpers import ROOT
 BATCHES = np.arange(24).reshape(8, 3)
 
 
-def until(condition):
-    deadline = time.monotonic() + 300
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.02)
-
-
 def started(workers):
-    until(lambda: len(workers.ready) == len(workers.processes))
+    workers.start(wait=True)
+    assert len(workers.ready) == 2
     return workers
 
 
@@ -107,6 +101,18 @@ def test_the_caller_does_what_cannot_be_sent(workers):
     assert list(workers.results([lambda: 1, partial(abs, -2)])) == [1, 2]
 
 
+def test_workers_start_when_the_work_has_proved_long(monkeypatch):
+    workers = Workers(2, ("os",))
+    monkeypatch.setattr("hcsoinn.utils.data.workers.PATIENCE", 3600)
+    assert set(workers.results([os.getpid] * 20)) == {os.getpid()}
+    assert not workers.processes
+    monkeypatch.setattr("hcsoinn.utils.data.workers.PATIENCE", 0)
+    deadline = time.monotonic() + 300
+    pids = workers.results(os.getpid for _ in iter(lambda: time.monotonic() < deadline, False))
+    assert next(pid for pid in pids if pid != os.getpid()) in workers.ready
+    workers.close()
+
+
 def test_a_pass_outlives_its_workers():
     workers = started(Workers(2, ("os",)))
     results = workers.results(partial(abs, -number) for number in range(50))
@@ -120,8 +126,7 @@ import time
 from functools import partial
 from hcsoinn.utils.data.workers import Workers
 workers = Workers(2, ("os",))
-while len(workers.ready) < 2:
-    time.sleep(0.02)
+workers.start(wait=True)
 try:
     print(*workers.ready, flush=True)
     list(workers.results([partial(time.sleep, 0.05)] * 10_000))

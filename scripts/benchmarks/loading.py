@@ -14,8 +14,9 @@ from torchvision.datasets import ImageFolder
 
 from hcsoinn.utils.data.dataset import Split
 from hcsoinn.utils.data.images import open_image
-from hcsoinn.utils.data.loader import Loader
+from hcsoinn.utils.data.loader import PRELOAD, Loader
 from hcsoinn.utils.data.transforms import Preprocessing
+from hcsoinn.utils.data.workers import shared_workers
 from hcsoinn.utils.report.tables import Number, Table
 
 from .commands import write_photos
@@ -35,6 +36,7 @@ def loading(bench: Bench) -> Table:
     def drain(batches: Callable[[], Iterable[tuple[Tensor, Tensor]]]) -> None:
         deque((images.to(machine.device) for images, _ in batches()), maxlen=0)
 
+    shared_workers(machine.workers, PRELOAD).start(wait=True)  # a run starts ours once, and torchvision's on each pass
     for width, height in ((32, 32), (640, 480)):
         with tempfile.TemporaryDirectory() as folder:
             files = np.array(write_photos(Path(folder), n_images, (width, height)))
@@ -43,7 +45,6 @@ def loading(bench: Bench) -> Table:
                 images = ImageFolder(folder, transforms.Compose([*steps, transforms.ToTensor()]))
                 stock = partial(DataLoader, images, BATCH, num_workers=machine.workers)
                 ours = partial(loader, list(np.arange(n_images).reshape(-1, BATCH)), augment=view == "Training")
-                drain(ours)  # which starts our workers, as the first pass of a run does
                 times = bench.best(partial(drain, stock), partial(drain, ours))
                 rows.append([f"{width} × {height}", view, *(count(round(n_images / each)) for each in times)])
     return Table(["JPEG", "View", "torchvision (images/s)", "Ours"], rows, [f"Workers: {machine.workers}"])

@@ -11,6 +11,7 @@ import os
 import pickle
 import subprocess
 import sys
+import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future
@@ -19,12 +20,13 @@ from functools import cache
 from importlib import import_module
 from itertools import islice
 from queue import SimpleQueue
-from threading import Thread
+from threading import Event, Lock, Thread
 from typing import IO, Any
 
 from hcsoinn.utils.report.log import log
 
 PROGRAM = f"import sys; sys.path[:] = sys.argv[2:]; from {__name__} import serve; serve(sys.argv[1].split(','))"
+PATIENCE = 2.0  # seconds of the caller's own work before workers start; importing PyTorch costs each of them more
 JOBS_AHEAD = 2  # for each worker
 PIPE_BYTES = 1 << 20  # the most that Linux gives any user; its default takes 16 times as many reads
 
@@ -34,24 +36,35 @@ class Workers:
 
     def __init__(self, count: int, preload: tuple[str, ...]) -> None:
         """A worker imports the modules of `preload` before it takes a job."""
+        self.count, self.preload = count, preload
         self.queue: SimpleQueue[tuple[Future, Callable[[], Any]]] = SimpleQueue()
-        self.processes = [_start(preload) for _ in range(count)]
+        self.processes: dict[subprocess.Popen, Event] = {}  # each event is set when its process is ready, or dead
         self.ready: set[int] = set()  # the ids of the processes that take jobs
+        self.own_seconds = 0.0
         self.closed = False
-        for process in self.processes:
-            Thread(target=self._feed, args=(process,), daemon=True).start()
+        self.lock = Lock()
         atexit.register(self.close)
+
+    def start(self, wait: bool = False) -> None:
+        """`results` calls this once the work has proved long enough to be worth it."""
+        with self.lock:
+            while len(self.processes) < self.count:
+                self.processes[process := _start(self.preload)] = Event()
+                Thread(target=self._feed, args=(process,), daemon=True).start()
+        if wait:
+            for settled in self.processes.values():
+                settled.wait()
 
     def results[T](self, jobs: Iterable[Callable[[], T]]) -> Iterator[T]:
         """What each job returns, in order. No job may return None. Passes may be nested, and left unfinished."""
         submitted = map(self._submit, jobs)
-        ahead = deque(islice(submitted, JOBS_AHEAD * len(self.processes)))
+        ahead = deque(islice(submitted, JOBS_AHEAD * self.count))
         try:
             while ahead:
                 ahead.extend(islice(submitted, 1))
                 future, job = ahead.popleft()
                 result = None if future.cancel() else future.result()
-                yield job() if result is None else result  # a job that failed there raises its error here
+                yield self._do(job) if result is None else result  # a job that failed there raises its error here
         finally:
             for future, _ in ahead:
                 future.cancel()
@@ -61,6 +74,14 @@ class Workers:
         for process in self.processes:
             process.kill()
             process.wait()
+
+    def _do[T](self, job: Callable[[], T]) -> T:
+        began = time.perf_counter()
+        result = job()
+        self.own_seconds += time.perf_counter() - began
+        if self.own_seconds > PATIENCE:
+            self.start()
+        return result
 
     def _submit[T](self, job: Callable[[], T]) -> tuple[Future, Callable[[], T]]:
         future: Future = Future()
@@ -73,11 +94,13 @@ class Workers:
         with suppress(EOFError, OSError, pickle.UnpicklingError), process:
             pickle.load(process.stdout)  # it has imported what it needs
             self.ready.add(process.pid)
+            self.processes[process].set()
             while True:
                 future, job = self.queue.get()
                 if future.set_running_or_notify_cancel():
                     _exchange(process, job, future)
         self.ready.discard(process.pid)
+        self.processes[process].set()
         if not self.closed:
             log.warning(f"A process that decodes images ended with status {process.returncode}. The run goes on.")
 
