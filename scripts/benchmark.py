@@ -11,6 +11,7 @@ from benchmarks.growth import growth
 from benchmarks.head import building, scale, scoring, teaching
 from benchmarks.loading import loading
 from benchmarks.network import network
+from benchmarks.throughput import throughput
 from benchmarks.timing import Bench
 
 from hcsoinn.backbone.names import IN1K
@@ -20,7 +21,8 @@ from hcsoinn.utils.machine import Machine
 from hcsoinn.utils.report.log import log
 
 PARTS = {
-    part.__name__: part for part in (building, scoring, teaching, scale, loading, network, startup, commands, growth)
+    part.__name__: part
+    for part in (building, scoring, teaching, scale, loading, network, throughput, startup, commands, growth)
 }
 
 

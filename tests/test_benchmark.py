@@ -7,7 +7,7 @@ from tests.helpers import ROOT, SMALL
 
 
 def test_each_part_prints_a_table(small):
-    parts = ["building", "scoring", "scale", "loading", "network", "growth"]
+    parts = ["building", "scoring", "scale", "loading", "network", "throughput", "growth"]
     options = ["--quick", "--repeats=1", f"--backbone={SMALL}", f"--weights={small['backbone_weights']}", "--only"]
     done = subprocess.run(
         [sys.executable, ROOT / "scripts/benchmark.py", *options, *parts], capture_output=True, text=True
