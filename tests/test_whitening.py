@@ -42,7 +42,7 @@ def plain_views(head, X, y, queries):
     h = np.sqrt((t + v) / n_classes)
     lengths = np.sqrt(np.square(means).sum(1) * t / (t + v * e) + h**2)
     R, r = np.sqrt(t + v + h**2), lengths.mean()
-    views = np.zeros((4, len(queries), n_classes))
+    views = np.zeros((3, len(queries), n_classes))
     for c in range(n_classes):
         own, h_c = head.manifold(c), h + v * (1 / counts[c] - np.mean(1 / counts)) / (n_classes * h)
         k = min(1, (t + h**2) / (3 * R * np.sqrt(min(1, v) * e[c])))
@@ -55,16 +55,11 @@ def plain_views(head, X, y, queries):
             q = np.r_[point, h] / np.linalg.norm(np.r_[point, h])
             gap = R * q - r_c * u
             spread_gain = (gap @ gap - gap @ np.linalg.solve(covariance, gap) - np.linalg.slogdet(covariance)[1]) / 2
-            radius_gain = (r_c - r) * R * (q @ u) - (r_c**2 - r**2) / 2
+            gain = (r_c - r) * R * (q @ u) - (r_c**2 - r**2) / 2 + spread_gain
             nearest = max(f * q @ np.r_[node, h_c] / np.linalg.norm(np.r_[node, h]) for node in w(own.raw_nodes))
             trust = counts[c] / (counts[c] + len(own.sizes))
-            views[:, i, c] = q @ u, trust * nearest + (1 - trust) * q @ u, radius_gain, spread_gain
-    to_mean, to_node, radius_gain, spread_gain = views
-    ranks = head.n_clusters_ - 1
-    for by_mean, own in zip(to_mean, spread_gain, strict=True):
-        listed = np.argsort(-by_mean)[:16]
-        own += own[listed].sum() / max(1, ranks[listed].sum()) * (ranks[listed].max() - ranks)
-    return to_mean, to_node, (radius_gain + spread_gain) / max(1, R * r)
+            views[:, i, c] = q @ u, trust * nearest + (1 - trust) * q @ u, gain / max(1, R * r)
+    return views
 
 
 @parametrize_with_checks([HCSOINN(whiten=True)], expected_failed_checks=lambda _: CANNOT_MEET)

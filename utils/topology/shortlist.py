@@ -23,11 +23,10 @@ class ShortlistScorer(Scorer):
     matrix: Tensor  # [width, width]
     means: Tensor  # [classes, width + 1] u_c
     radii: Tensor  # [classes] r_c
-    ranks: Tensor  # [classes] m_c − 1, the number of directions that the clusters of a class span
 
     def __init__(self, space: WhitenedSpace, alpha: float) -> None:
         super().__init__(alpha)
-        for name in ("centre", "matrix", "means", "radii", "ranks"):
+        for name in ("centre", "matrix", "means", "radii"):
             self.register_buffer(name, getattr(space, name))
         self.height, self.query_length, self.radius = space.height, space.query_length, space.radius
         self.size = min(SHORTLIST, len(space.means))
@@ -43,11 +42,7 @@ class ShortlistScorer(Scorer):
         to_nodes, along_axes, log_dets = self.compare(directions, shortlist)
         radii = self.radii[shortlist]
         radius_gain = (radii - self.radius) * self.query_length * to_mean - (radii**2 - self.radius**2) / 2
-        spread_gain, ranks = (along_axes - log_dets) / 2, self.ranks[shortlist]
-        # Any direction of spread earns something, so a class with fewer clusters gets the average for those it lacks.
-        average = spread_gain.sum(dim=1, keepdim=True) / ranks.sum(dim=1, keepdim=True).clamp(min=1)
-        spread_gain = spread_gain + average * (ranks.amax(dim=1, keepdim=True) - ranks)
-        gain = (radius_gain + spread_gain) / max(1, self.query_length * self.radius)  # W5
+        gain = (radius_gain + (along_axes - log_dets) / 2) / max(1, self.query_length * self.radius)  # W5
 
         # The gain counts as much in the score as the mean does. Above the default α it fades, to nothing at 1.
         alpha = min(self.alpha, ALPHA)

@@ -65,7 +65,6 @@ class WhitenedSpace:
         # W5. These lengths place the query and the means for the gain.
         self.query_length, self.radius = (signal + within) ** 0.5, float(true_lengths.mean())  # R and r
         self.radii = ((self.radius + true_lengths) / 2).to(dtype)  # r_c
-        self.ranks = torch.tensor([len(each.sizes) - 1 for each in manifolds], dtype=dtype)
 
     def local_model(self, index: int) -> LocalModel:
         """Whiten the nodes and the spread of one class."""
