@@ -13,6 +13,8 @@ from hcsoinn.main import main
 from hcsoinn.models.engine.pipeline import Pipeline
 from tests.helpers import ALL_HEADS, ON_SIX_BLOCKS, SMALL, as_options, write_config, write_pictures, write_small_weights
 
+os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # ONNX Runtime would report to its maker
+
 
 @pytest.fixture(scope="session")
 def weights(tmp_path_factory):
