@@ -60,6 +60,12 @@ def test_nodes_are_the_same_when_cosines_are_taken_in_blocks(monkeypatch):
     assert_matches_oracle(multimodal(0, n=40))
 
 
+def test_rounding_never_puts_a_cluster_back_twice(monkeypatch):
+    monkeypatch.setattr(refinement, "ROUNDING", -1e-9)  # Every cosine now seems a little higher than it was.
+    head = HCSOINN().fit(multimodal(0, n=20), [0] * 20)
+    assert len(np.unique(head.nodes_, axis=0)) == len(head.nodes_) == 20
+
+
 def spread_and_burst(seed, n_spread, n_burst, parts):
     """A class of spread samples, and a burst of near-copies elsewhere. The burst has `parts` tight groups."""
     rng = np.random.default_rng(seed)

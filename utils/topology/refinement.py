@@ -98,14 +98,16 @@ def guard(graph: Graph, clusters: Clusters) -> Graph:
     blocks = [directions[start : start + BLOCK] for start in range(0, len(deleted), BLOCK)]
     to_nearest = np.concatenate([(block @ graph.nodes.T).max(axis=1) for block in blocks])
     restored: list[np.intp] = []
-    while True:
+    for _ in deleted:
         served = np.concatenate([(block @ directions.T > to_nearest + ROUNDING) @ sizes for block in blocks])
+        served[restored] = 0  # Products of different shapes round differently, so one could seem to serve again.
         best = np.lexsort((-sizes, -served))[0]  # a tie goes to the larger cluster
         if served[best] * GUARDED_PARTS < clusters.sizes.sum():
-            return _with_clusters(graph, clusters, deleted[restored]) if restored else graph
+            break
         restored.append(best)
         to_nearest = np.maximum(to_nearest, directions @ directions[best])
         to_nearest[best] = np.inf
+    return _with_clusters(graph, clusters, deleted[restored]) if restored else graph
 
 
 def _with_clusters(graph: Graph, clusters: Clusters, added: np.ndarray) -> Graph:
