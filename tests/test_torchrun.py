@@ -14,11 +14,12 @@ from hcsoinn.models.engine.registry import make_settings
 from hcsoinn.utils.machine import Machine
 from hcsoinn.utils.storage.run_folder import read_results
 from tests import processes
-from tests.helpers import ROOT, as_options, needs_cuda, write_config
-from tests.test_methods import BASELINES, EVERY_HEAD, MEMORY, NEED_TWELVE_BLOCKS
+from tests.helpers import ON_SIX_BLOCKS, ROOT, as_options, needs_cuda, write_config
+from tests.test_methods import BASELINES, EVERY_HEAD
 from tests.torchrun_cases import outcome
 
 LAUNCHER = [sys.executable, "-m", "torch.distributed.run", "--local-addr=127.0.0.1"]
+MEMORY = {"memory_size": 12, "memory_per_class": 2}  # fewer than the images; the methods without one ignore it
 ONE_THREAD = os.environ | {"OMP_NUM_THREADS": "1"}
 
 
@@ -43,7 +44,7 @@ def cases(tiny, small):
     """
     found = {}
     for name in BASELINES:
-        keys = tiny | MEMORY | EVERY_HEAD | ({} if name in NEED_TWELVE_BLOCKS else small) | {"model_name": name}
+        keys = tiny | small | MEMORY | EVERY_HEAD | ON_SIX_BLOCKS.get(name, {}) | {"model_name": name}
         wishes = {"batch_size": 11, "max_epochs": 1, "optimizer": "sgd", "exp_threshold": 0.0, "detect_batch_size": 11}
         known = type(make_settings(keys)[0]).model_fields
         found[name] = keys | {key: value for key, value in wishes.items() if key in known}
@@ -52,7 +53,7 @@ def cases(tiny, small):
 
 @pytest.fixture(scope="module")
 def shared(cases, tmp_path_factory):
-    folder = tmp_path_factory.mktemp("team")
+    folder = tmp_path_factory.mktemp("shared")
     write_config(folder / "cases.json", cases)
     torchrun("-m", "tests.torchrun_cases", folder)
     return folder
@@ -68,7 +69,7 @@ def test_two_processes_train_embed_and_score_as_one_does(cases, shared, name):
 
 
 def test_semas_blocks_grew(shared):
-    assert "branches.9.experts.2.router.weight" in torch.load(shared / "sema-1.pt")["learned"]
+    assert "branches.4.experts.2.router.weight" in torch.load(shared / "sema-1.pt")["learned"]
 
 
 def test_a_run_that_one_process_began_is_finished_by_two_and_written_once(cli, cases, tmp_path):
@@ -82,6 +83,8 @@ def test_a_run_that_one_process_began_is_finished_by_two_and_written_once(cli, c
     one, two = (read_results(tmp_path / name / "seed_1/results.json") for name in ("one", "two"))
     assert (one.environment.processes, two.environment.processes) == (1, 2)
     assert two.heads["HC-SOINN+STAR"] == one.heads["HC-SOINN+STAR"]
+    assert cli("rescore", tmp_path / "two", "--output=again")[0] == 0
+    assert read_results(tmp_path / "again/seed_1/results.json").heads == two.heads
 
 
 def test_two_machines_need_no_shared_disk(cli, cases, tmp_path):
