@@ -9,14 +9,21 @@ from typing import TYPE_CHECKING, Any
 
 __path__ = [os.path.dirname(os.path.abspath(__file__))]
 __version__ = "0.1.0"
-__all__ = ["HCSOINN", "STAR", "load"]
+__all__ = ["HCSOINN", "STAR", "UserError", "create", "load"]
 
 if TYPE_CHECKING:
-    from hcsoinn.models.saved.model import load
+    from hcsoinn.models.saved.opening import create, load
+    from hcsoinn.utils.errors import UserError
     from hcsoinn.utils.hcsoinn import HCSOINN
     from hcsoinn.utils.star import STAR
 
-_HOMES = {"HCSOINN": "hcsoinn.utils.hcsoinn", "STAR": "hcsoinn.utils.star", "load": "hcsoinn.models.saved.model"}
+_HOMES = {
+    "HCSOINN": "hcsoinn.utils.hcsoinn",
+    "STAR": "hcsoinn.utils.star",
+    "UserError": "hcsoinn.utils.errors",
+    "create": "hcsoinn.models.saved.opening",
+    "load": "hcsoinn.models.saved.opening",
+}
 
 
 def __getattr__(name: str) -> Any:

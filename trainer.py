@@ -15,8 +15,8 @@ from hcsoinn.models.engine.recorder import Recorder, plan_record
 from hcsoinn.models.engine.registry import code_digests, make_settings
 from hcsoinn.models.engine.rescore import rebuild_stateless_heads
 from hcsoinn.models.engine.settings import Settings
-from hcsoinn.models.saved.model import Model
 from hcsoinn.models.saved.saver import Saver
+from hcsoinn.models.saved.state import ModelState
 from hcsoinn.models.training import Diverged
 from hcsoinn.utils.data.catalogue import load_dataset
 from hcsoinn.utils.data.dataset import Dataset
@@ -134,7 +134,7 @@ class Run:
         self.data: Dataset = arrange(experiment.data, self.order, settings.train_per_class, settings.test_per_class)
         self.tasks: list[TaskData] = class_incremental(self.data, experiment.tasks)
         backbone = experiment.backbone(settings)
-        self.model = Model(folder.model, settings, backbone, experiment.machine, len(self.tasks))
+        self.model = ModelState(folder.model, settings, backbone, experiment.machine, len(self.tasks))
         self.pipeline, self.source = self.model.pipeline, self.model.pipeline.source
         self.source.train, self.source.test = map(self.model.embedder, (self.data.train, self.data.test))
         self.precisions = [backbone.precision]

@@ -50,7 +50,8 @@ def killed(argv, folder, count, words=""):
     seen = []
 
     def act(change):
-        seen.extend([change] * (words in change))
+        if words in change:
+            seen.append(change)
         if len(seen) == count:
             os.kill(os.getpid(), signal.SIGKILL)
 
@@ -82,7 +83,7 @@ def scored(model, images, out):
     """Save every head's scores, working from the folder of `out`."""
     os.chdir(out.parent)
     model, scores = load(model, device="cpu"), {}
-    for head in model.pipeline.heads:
+    for head in model.heads:
         model.head = head
         scores[head] = model.scores(images)
     np.savez(out, **scores)

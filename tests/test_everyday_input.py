@@ -68,7 +68,7 @@ def test_splits_match_by_name(test_name, cli, refusal, experiment, pictures, tmp
     assert (results["data"]["test_images"], results["heads"]["NCM"]["last"]) == (15, 100)
     (test / "class-002").rename(test / "stranger")
     assert "'stranger'" in refusal(*experiment(data))
-    assert "has not learned 'stranger'" in refusal("evaluate", "out/seed_1993/model", data)
+    assert "count as unknown: 'stranger'" in cli("evaluate", "out/seed_1993/model", data)[1]
 
 
 def test_an_unsplit_folder_is_split_by_class_and_always_alike(tmp_path):

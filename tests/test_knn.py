@@ -48,10 +48,10 @@ def test_only_the_upper_bound_follows_the_drift(tiny, small):
 
 def test_a_saved_bank_goes_on(learn, pictures, queries, tmp_path):
     keys = {"model_name": "simplecil_knn", "knn_use_all": False, "knn_k": 3, "knn_upperbound": True}
-    learn("m", copy_classes(pictures, tmp_path / "some", [0, 1], "[012].png"), *as_options(keys))
+    learn("m", copy_classes(pictures, tmp_path / "some", [0, 1], "[012].png"), *as_options(keys), "--keep-images")
     learn("m", pictures)
     model = load("m")
-    assert (model.head, len(model.index.pixels)) == ("KNN", 36)
+    assert (model.head, len(model._state.index.pixels)) == ("KNN", 36)
     assert model.predict(queries) == [path.parent.name for path in queries]
     assert_allclose(load("m", "KNN-upperbound").scores(queries), model.scores(queries), rtol=1e-3)
 

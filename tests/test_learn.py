@@ -48,7 +48,7 @@ def test_any_timm_model_is_an_extractor(name, learn, pictures, queries, tmp_path
     learn("m", copy_classes(pictures, tmp_path / "two", [0, 1]), *as_options(keys))
     stock = stock_timm(name, str(tmp_path / "w.safetensors"), None)
     means = stock_features(stock, sorted(tmp_path.glob("two/*/*.png")), 160).reshape(2, 6, -1).mean(1)
-    means_of = load("m").pipeline.heads["NCM"].classifiers[range(1)].means
+    means_of = load("m")._state.pipeline.heads["NCM"].classifiers[range(1)].means
     assert_allclose(means_of.cpu(), means, atol=2e-3, rtol=1e-2)
     assert load("m").predict(queries[:6]) == [NAMES[0]] * 3 + [NAMES[1]] * 3
 
@@ -82,13 +82,12 @@ def test_learned_images_are_known_by_content(learn, pictures, tmp_path):
     folder = copy_classes(pictures, tmp_path / "photos", [0, 1])
     learn("m", folder)
     before = contents(tmp_path / "m")
-    (folder / "class-000/0.png").rename(folder / "class-000/renamed.png")
+    shutil.copy(folder / "class-000/0.png", folder / "class-000/copy.png")
     assert "Nothing to learn" in learn("m", folder)
-    (folder / "class-001").rename(folder / "other")
-    assert re.search(
-        r"learned as another class stay in it: 6, such as .*other.0\.png, as 'class-001'", learn("m", folder)
-    )
     assert contents(tmp_path / "m") == before
+    (folder / "class-000/0.png").unlink()
+    assert "Images: 12 (0 new)" in learn("m", folder)
+    assert load("m").explain(pictures / "train/class-000/0.png")[0][0].path == str(folder / "class-000/copy.png")
 
     shutil.copy(pictures / "test/class-000/0.png", folder / "class-000/1.png")
     shutil.copytree(pictures / "train/class-002", folder / "z")
@@ -103,13 +102,13 @@ def test_calls_that_train_give_the_model_of_a_run_without_the_old_folders(learn,
     assert cli("--config", config, "--output", "run")[0] == 0
     for labels in ([0, 1, 2], [3, 4, 5]):
         folder = copy_classes(pictures, pictures.with_name("lesson"), labels)
-        output = learn("m", folder, "--config", config, "--set=prompt_param=[100,8,0]")
+        output = learn("m", folder, "--config", config, "--set=prompt_param=[100,8,0]", "--keep-images")
         shutil.rmtree(folder)
     assert re.search(r"The model contains \d+ of its training images", output)
     assert load("m").head == "HC-SOINN-W+STAR"
-    for head in load("m").pipeline.heads:
+    for head in load("m").heads:
         assert_allclose(load("m", head).scores(queries), load("run/seed_0/model", head).scores(queries), atol=2e-3)
-    assert "Nothing to learn" in learn("run/seed_0/model", pictures)
+    assert "Images: 36 (0 new)" in learn("run/seed_0/model", pictures)
 
 
 def test_a_pool_of_prompts_grows_past_its_recipe(learn, pictures, tmp_path):
@@ -131,7 +130,7 @@ def test_more_images_train_nothing_and_a_head_that_misses_them_is_named(learn, p
     assert (load("m", "NCM").scores(queries) != before["NCM"]).any(0).tolist() == [True, False]
 
 
-def test_a_learners_own_stored_images_are_saved(learn, pictures, tmp_path, monkeypatch):
+def test_a_learners_own_stored_images_are_saved(learn, refusal, small, pictures, tmp_path, monkeypatch):
     def fit(self, task):
         if task.index:
             rehearsed.append(np.array(task.loader.split.open(task.loader.split.items[7])))
@@ -140,16 +139,18 @@ def test_a_learners_own_stored_images_are_saved(learn, pictures, tmp_path, monke
     rehearsed = []
     monkeypatch.setattr(simplecil.Learner, "stored_images", lambda self: {7})
     monkeypatch.setattr(simplecil.Learner, "fit", fit)
-    assert "contains 1 of its training images" in learn("m", copy_classes(pictures, tmp_path / "a", [0, 1]))
+    photos = copy_classes(pictures, tmp_path / "a", [0, 1])
+    assert "--keep-images" in refusal("learn", "m", photos, *as_options(small))
+    assert "contains 1 of its training images" in learn("m", photos, "--keep-images")
     shutil.rmtree(tmp_path / "a")
     learn("m", copy_classes(pictures, tmp_path / "b", [2]))
-    side = load("m").preprocessing.resize(Image.new("RGB", (40, 40))).size
+    side = load("m").network().preprocessing.resize(Image.new("RGB", (40, 40))).size
     assert_array_equal(rehearsed, [Image.open(pictures / "train/class-001/1.png").resize(side, Image.BICUBIC)])
 
 
 def test_a_model_keeps_its_settings(learn, refusal, pictures, tmp_path):
     learn("m", copy_classes(pictures, tmp_path / "p", [0, 1]), *CODA)
-    assert load("m").learner.settings.preprocessing == "backbone"
+    assert load("m")._state.learner.settings.preprocessing == "backbone"
     assert "differ in init_lr" in refusal("learn", "m", pictures, *CODA, "--set=init_lr=0.5")
     assert "differ in model_name" in refusal("learn", "m", pictures, "--config=ease")
     assert "differ in image_size" in refusal("predict", "m", pictures, "--set=image_size=64")
@@ -168,19 +169,18 @@ def test_learn_writes_into_no_other_folder(refusal, pictures, tmp_path):
 
 def test_predict_prints_and_writes_the_best_classes(learn, cli, refusal, pictures, queries, tmp_path):
     learn("m", pictures)
-    scores = load("m").scores(queries)
+    model = load("m")
+    answers = zip(queries, model.scores(queries), model.predict_proba(queries), model.is_known(queries), strict=True)
     expected = [
-        [str(path), str(rank), NAMES[label], f"{row[label]:.4f}"]
-        for path, row in zip(queries, scores, strict=True)
-        for rank, label in enumerate(np.argsort(-row)[:2], start=1)
+        [str(path), str(rank), NAMES[label], f"{scores[label]:.4f}", f"{shares[label]:.4f}", "yes" if known else "no"]
+        for path, scores, shares, known in answers
+        for rank, label in enumerate(np.argsort(-scores)[:2], start=1)
     ]
     assert cli("predict", "m", "--top-k", "2", queries[0], *queries[1:], "--csv", "out.csv")[0] == 0
-    assert [*csv.reader((tmp_path / "out.csv").open(encoding="utf-8-sig"))] == [
-        ["path", "rank", "label", "score"],
-        *expected,
-    ]
+    header, *rows = csv.reader((tmp_path / "out.csv").open(encoding="utf-8-sig"))
+    assert (header, rows) == (["path", "rank", "label", "score", "probability", "known"], expected)
     lines = cli("predict", "m", pictures / "test", "--top-k=2")[1].splitlines()
-    assert [line.split() for line in lines[1:]] == [[rank, score, label, path] for path, rank, label, score in expected]
+    assert [line.split() for line in lines[1:]] == [[rank, *rest, label, path] for path, rank, label, *rest in expected]
 
     assert "must end in .csv" in refusal("predict", "m", "--csv", *queries[:2])
     assert "--top-k" in refusal("predict", "m", queries[0], "--top-k=0")
@@ -214,14 +214,14 @@ def test_learn_names_its_classes_and_excel_reads_their_accents(learn, cli, refus
     assert re.search("'crème'.*'Crème'|'Crème'.*'crème'", refusal("learn", "m", "p"))
 
 
-def test_predict_holds_one_batch_at_a_time(learn, pictures, queries):
+def test_predict_holds_two_batches_at_a_time(learn, pictures, queries):
     learn("m", pictures)
-    model, taken, peaks = load("m"), [], []
-    next(model.stream(taken.append(path) or path for path in queries * 100))
-    assert len(taken) <= 128
+    network, taken, peaks = load("m").network(), [], []
+    next(network.answers(taken.append(path) or path for path in queries * 100))
+    assert len(taken) == 2 * network.batch_size
     for count in (48, 480):
         tracemalloc.start()
-        assert sum(1 for _ in model.stream(queries[0] for _ in range(count))) == count
+        assert sum(map(len, network.answers(queries[0] for _ in range(count)))) == count
         peaks.append(tracemalloc.get_traced_memory()[1])
         tracemalloc.stop()
     assert peaks[1] < peaks[0] + 500_000  # the 432 further images have 2 MB of pixels
@@ -271,5 +271,5 @@ def test_a_model_moves_between_devices(learn, pictures, queries, tmp_path):
         learn("m", copy_classes(pictures, tmp_path / "p", labels, "[0-2]*"), *CODA, f"--device={device}")
     learn("m", pictures, "--device=cuda")
     assert json.loads((tmp_path / "m/model.json").read_text())["config"]["device"] is None
-    for head in load("m").pipeline.heads:
+    for head in load("m").heads:
         assert_allclose(load("m", head, "cuda").scores(queries), load("m", head, "cpu").scores(queries), atol=0.05)

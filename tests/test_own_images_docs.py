@@ -31,7 +31,7 @@ def follow(cli, small, pictures, tmp_path):
         commands = re.findall(r"^python main\.py (.*)$", text, re.MULTILINE)
         assert commands
         for words in map(shlex.split, commands):
-            makes_model = words[0] not in ("predict", "evaluate")
+            makes_model = words[0] == "learn"
             status, _, error = cli(*words, *as_options(small | {"max_epochs": 1} if makes_model else {}))
             assert (status, error) == (0, ""), words
 

@@ -206,7 +206,7 @@ def test_the_results_give_the_bytes_of_the_images_that_each_head_needs(keys, cli
     star = {"use_hc_soinn": True, "use_feature_alignment": True, "use_whitening": False}
     assert cli("--config=icarl", *as_options(keys | star), "--output=out")[0] == 0
     heads = json.loads(Path("out/seed_1/results.json").read_text())["heads"]
-    pixels = load("out/seed_1/model").index.pixels
+    pixels = load("out/seed_1/model")._state.index.pixels
     stored = {name: (head["stored_images"], head["stored_image_bytes"]) for name, head in heads.items()}
     assert stored["FC"] == stored["NME"] == (12, 12 * pixels[min(pixels)].size)
     assert stored["HC-SOINN+STAR"] == (len(pixels), sum(image.size for image in pixels.values()))
@@ -217,12 +217,12 @@ def test_the_results_give_the_bytes_of_the_images_that_each_head_needs(keys, cli
 def test_learn_rehearses_the_saved_pixels_and_herds_later_images_in(learn, pictures, tmp_path):
     options = as_options({"model_name": "icarl", "max_epochs": 1, "fixed_memory": True, "memory_per_class": 3})
     first = copy_classes(pictures, tmp_path / "first", [0, 1], "[01].png")
-    learn("m", first, *options)
+    learn("m", first, *options, "--keep-images")
     first.rename(tmp_path / "gone")
     with patch.object(rehearsal, "train", wraps=rehearsal.train) as train:
         learn("m", copy_classes(pictures, tmp_path / "second", [0, 2, 3], "[2345].png"))
-    assert sorted(train.call_args.args[1].labels.tolist()) == [0, 0, 1, 1, 2, 2, 2, 2, 3, 3, 3, 3]
-    assert load("m").learner.memory.labels.bincount().tolist() == [3, 2, 3, 3]
+    assert sorted(train.call_args.args[1].labels.tolist()) == [0, 0, 0, 1, 1, 2, 2, 2, 2, 3, 3, 3, 3]
+    assert load("m")._state.learner.memory.labels.bincount().tolist() == [3, 2, 3, 3]
 
 
 def test_table7_has_the_papers_setting():

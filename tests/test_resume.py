@@ -92,7 +92,7 @@ def test_a_run_goes_on_after_its_last_finished_epoch(epochs_saved, config, cli, 
     assert cli(*command, "--output=whole")[0] == cli("rescore", "broken", "--output=again")[0] == 0
     assert outcome("broken") == outcome("whole")
     assert outcome("again")["heads"] == outcome("whole")["heads"]
-    states = (load(f"{name}/seed_1/model").pipeline.source.state() for name in ("broken", "whole"))
+    states = (load(f"{name}/seed_1/model")._state.pipeline.source.state() for name in ("broken", "whole"))
     torch.testing.assert_close(*states, atol=0, rtol=0)
     assert not (tmp_path / "broken/seed_1/checkpoints").exists()
 

@@ -16,7 +16,9 @@ from numpy.testing import assert_allclose, assert_array_equal
 from hcsoinn import load
 from hcsoinn.models.engine.registry import method_names
 from hcsoinn.models.saved import learning
+from hcsoinn.models.saved.keys import Request
 from hcsoinn.models.saved.model import Model
+from hcsoinn.models.saved.state import ModelState
 from hcsoinn.utils.storage import model_folder
 from tests import processes
 from tests.helpers import ROOT, as_options, contents, copy_classes, is_tidy, needs_cuda, outcome
@@ -28,7 +30,8 @@ BASELINES = [name for name in method_names() if not name.endswith("_hcsoinn")]
 @pytest.fixture
 def model(learn, pictures, tmp_path):
     """A model of two classes, with stored images."""
-    learn(tmp_path / "m", copy_classes(pictures, tmp_path / "two", [0, 1]), "--set=use_feature_alignment=true")
+    two = copy_classes(pictures, tmp_path / "two", [0, 1])
+    learn(tmp_path / "m", two, "--set=use_feature_alignment=true", "--keep-images")
     return tmp_path / "m"
 
 
@@ -41,8 +44,8 @@ def edit_manifest(folder, change):
 @pytest.mark.parametrize("name", BASELINES)
 def test_every_learner_is_saved_whole(name, config, cli, stopped, learn, pictures, queries, tmp_path, monkeypatch):
     """It scores alike in another process and folder, a run resumes from it, and `learn` adds to it."""
-    living, save = [], Model._save
-    monkeypatch.setattr(Model, "_save", lambda self, *args: (living.append(self), save(self, *args)))
+    living, save = [], ModelState.save
+    monkeypatch.setattr(ModelState, "save", lambda self, *args: (living.append(self), save(self, *args)))
     command = ("--config", config(name))
     assert cli(*command, "--output=whole")[0] == 0
     unbroken = living[-1]
@@ -55,11 +58,12 @@ def test_every_learner_is_saved_whole(name, config, cli, stopped, learn, picture
     assert (status, output.count("Learning on")) == (0, 1)
     assert outcome("broken") == outcome("whole")
     torch.testing.assert_close(living[-1].pipeline.source.state(), unbroken.pipeline.source.state(), atol=0, rtol=0)
-    for head in unbroken.pipeline.heads:
-        unbroken.head = living[-1].head = head
+    unbroken, resumed = (Model(state, Request({}, {})) for state in (unbroken, living[-1]))
+    for head in unbroken.heads:
+        unbroken.head = resumed.head = head
         scores = unbroken.scores(queries)
         assert_allclose(np.load("whole/scores.npz")[head], scores, atol=1e-5)
-        assert_allclose(living[-1].scores(queries), scores, atol=1e-4)
+        assert_allclose(resumed.scores(queries), scores, atol=1e-4)
 
     for label, target in ((0, "class-000"), (3, "class-003"), (4, "x"), (5, "y")):
         shutil.copytree(pictures / f"test/class-{label:03}", tmp_path / "more" / target)
@@ -72,7 +76,7 @@ def test_a_model_of_format_1_still_opens_and_learns(name, learn, small, pictures
     kept = ROOT / "tests/format-1"
     changes, images = {"backbone_weights": small["backbone_weights"]}, sorted(kept.glob("*.png"))
     expected = json.loads((kept / f"{name}-scores.json").read_text())
-    assert expected.keys() == load(kept / name, changes=changes).pipeline.heads.keys()
+    assert list(expected) == load(kept / name, changes=changes).heads
     for head, scores in expected.items():
         found = load(kept / name, head, "cpu", changes).scores(images)
         if head.startswith("HC-SOINN-W"):  # its score has improved since
@@ -187,7 +191,7 @@ def test_a_damaged_or_missing_file_is_refused_by_name(model, refusal, pictures):
 @pytest.mark.parametrize(
     ("change", "words"),
     [
-        (lambda manifest: manifest.update(format=2), "format 2 by a newer hcsoinn"),
+        (lambda manifest: manifest.update(format=3), "format 3 by a newer hcsoinn"),
         (lambda manifest: manifest["classes"].pop(), "expected 2 different classes"),
         (lambda manifest: manifest["parts"].pop("heads"), "do not fit"),
         (lambda manifest: manifest["parts"].pop("images0"), "do not fit"),

@@ -1,10 +1,10 @@
 """What a head is. It reads a feature source and gives classes. It never sees an image or influences training."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from importlib import import_module
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -15,6 +15,7 @@ from hcsoinn.models.heads.settings import HeadSettings, HeadSpec
 from hcsoinn.utils.classifiers.ncm import NCM
 from hcsoinn.utils.errors import UserError
 from hcsoinn.utils.storage.state import State, count_bytes
+from hcsoinn.utils.topology.metric import WIDEST
 
 
 @dataclass
@@ -23,6 +24,17 @@ class Shared:
 
     heads: dict[str, Head] = field(default_factory=dict)  # those made so far
     cache: dict[str, Any] = field(default_factory=dict)  # work that several of them would otherwise repeat
+    # These two serve a saved model that is edited. A forgotten class keeps its label, and has no column in any scores.
+    forgotten: set[int] = field(default_factory=set)
+    storable: Callable[[np.ndarray], np.ndarray] = np.asarray  # of some ids, those whose pixels are at hand
+
+
+class Removal(NamedTuple):
+    """Classes that a head is to forget. Some may then be learned anew."""
+
+    labels: list[int]
+    ids: np.ndarray  # all the images of those of them whose features the source can give
+    is_exact: bool  # whether those are all of them, with the very features that the head learned
 
 
 def make_heads(source: FeatureSource, settings: HeadSettings) -> dict[str, Head]:
@@ -46,6 +58,7 @@ class Head(ABC):
     reads_before_training = False  # whether `prepare` reads the task's images
     images_per_class: float = 0  # the most that it stores
     has_state = True  # if not, it can be rebuilt only from a record
+    can_forget = True  # if not, a saved model builds it anew from all its embeddings
 
     def __init__(self, source: FeatureSource, spec: HeadSpec, shared: Shared) -> None:
         self.source, self.spec, self.settings, self.shared = source, spec, spec.settings, shared
@@ -59,9 +72,21 @@ class Head(ABC):
     def add(self, task: int, ids: np.ndarray) -> None:  # noqa: B027
         """Learn images whose classes were new in the given task, which may be an earlier one."""
 
+    def forget(self, removal: Removal) -> None:  # noqa: B027
+        """Drop what `add` has learned of some classes."""
+
     @abstractmethod
     def scores(self, queries: Queries) -> Tensor:
         """[n, classes so far]"""
+
+    @property
+    def learns(self) -> bool:
+        """If not, it only passes on the scores of the learner, or of other heads."""
+        return type(self).add is not Head.add
+
+    def constants(self) -> Iterable[object]:
+        """Large objects that it replaces and never changes, which a copy of the head may therefore share."""
+        return ()
 
     def segments_read(self, task: int, newest: int) -> Sequence[int]:
         """Those that it reads for an image of one task, once the network has been through the newest."""
@@ -86,6 +111,11 @@ class Head(ABC):
         """What the results tell of the head, beside its accuracy."""
         return {"stored_images": len(self.needed_images()), "bytes": count_bytes(self.state())}
 
+    def check_width(self, segments: int, remedy: str) -> None:
+        """For a head that holds a matrix as wide as the features, which are of this many segments."""
+        if (width := segments * self.source.width) > WIDEST:
+            raise UserError(f"{self.spec.name} takes features up to {WIDEST} wide, and these are {width}; {remedy}")
+
     def labels(self, ids: np.ndarray) -> Tensor:
         return torch.from_numpy(self.source.labels(ids)).to(self.source.device, torch.long)
 
@@ -108,6 +138,8 @@ class OwnHead(Head):
 class PerSpaceHead[Classifier](Head):
     """A classifier for each space: one in all for most methods, and one for each task for EASE and CL-LoRA."""
 
+    can_forget = False
+
     def __init__(self, source: FeatureSource, spec: HeadSpec, shared: Shared) -> None:
         super().__init__(source, spec, shared)
         self.classifiers: dict[range, Classifier] = {}
@@ -125,8 +157,8 @@ class PerSpaceHead[Classifier](Head):
 
     def add(self, task: int, ids: np.ndarray) -> None:
         space = self.source.space(task)
-        if space not in self.classifiers:
-            self.classifiers[space] = self.make()
+        if space not in self.classifiers:  # in the order of the tasks, also when an edit brings an earlier one back
+            self.classifiers = dict(sorted([*self.classifiers.items(), (space, self.make())], key=lambda s: s[0].stop))
         self.fit(space, self.source.features(ids, space).flatten(1), self.labels(ids))
 
     def scores(self, queries: Queries) -> Tensor:
@@ -137,7 +169,8 @@ class PerSpaceHead[Classifier](Head):
         return {"classifiers": {space_name(space): part.state() for space, part in parts.items()}}
 
     def restore(self, state: State) -> None:
-        for space in dict.fromkeys(map(self.source.space, range(len(self.source.tasks)))):
+        tasks = [task for task, own in enumerate(self.source.tasks) if not self.shared.forgotten.issuperset(own)]
+        for space in dict.fromkeys(map(self.source.space, tasks)):
             part: Any = self.make()
             part.restore(state["classifiers"][space_name(space)])
             if isinstance(part, nn.Module):
@@ -148,8 +181,15 @@ class PerSpaceHead[Classifier](Head):
 class MeanHead(PerSpaceHead[NCM]):
     """NCM: the cosine to each class's mean."""
 
+    can_forget = True
+
     def make(self) -> NCM:
         return NCM()
+
+    def forget(self, removal: Removal) -> None:
+        for means in self.classifiers.values():
+            forget_means(means, removal.labels)
+        self.classifiers = {space: means for space, means in self.classifiers.items() if len(means.classes)}
 
     def fit(self, space: range, features: Tensor, labels: Tensor) -> None:
         self.classifiers[space].partial_fit(features, labels)
@@ -161,6 +201,11 @@ class MeanHead(PerSpaceHead[NCM]):
 def in_space(features: Tensor, space: range) -> Tensor:
     """[n, all segments, width] → [n, space × width]"""
     return features[:, space.start : space.stop].flatten(1)
+
+
+def forget_means(means: NCM, labels: list[int]) -> None:
+    kept = ~torch.isin(means.classes, means.classes.new_tensor(labels))
+    means.restore({name: rows[kept] for name, rows in means.state().items()})
 
 
 def mean_scores(means: NCM, source: FeatureSource, space: range, features: Tensor) -> Tensor:

@@ -1,7 +1,7 @@
 """HC-SOINN and STAR as heads. The mathematics is in utils/; this file only says when to call it."""
 
 import math
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from functools import partial
 from typing import Any
 
@@ -10,10 +10,11 @@ import torch
 from torch import Tensor
 
 from hcsoinn.models.engine.source import FeatureSource, Queries
-from hcsoinn.models.heads.base import PerSpaceHead, Shared, in_space, mean_scores, space_name
+from hcsoinn.models.heads.base import PerSpaceHead, Removal, Shared, forget_means, in_space, mean_scores, space_name
 from hcsoinn.models.heads.settings import HeadSettings, HeadSpec
 from hcsoinn.models.heads.subspaces import Subspaces
 from hcsoinn.utils.classifiers.ncm import NCM
+from hcsoinn.utils.errors import UserError
 from hcsoinn.utils.hcsoinn import HCSOINN
 from hcsoinn.utils.star import STAR
 from hcsoinn.utils.storage.state import State
@@ -63,6 +64,8 @@ class NodeCache:
 class TopologyHead(PerSpaceHead[HCSOINN]):
     """HC-SOINN. A class's nodes stay where its own task left them."""
 
+    can_forget = True
+
     def __init__(self, source: FeatureSource, spec: HeadSpec, shared: Shared) -> None:
         super().__init__(source, spec, shared)
         self.newest: NCM | None = None  # with hcsoinn_late_nodes, the means of the newest task's classes
@@ -77,6 +80,18 @@ class TopologyHead(PerSpaceHead[HCSOINN]):
                 self.newest = NCM()
             self.newest.partial_fit(features, labels)
 
+    def forget(self, removal: Removal) -> None:
+        for space, part in list(self.classifiers.items()):
+            self._forget_in(space, part.manifolds_.keys() & removal.labels)
+            if not hasattr(part, "classes_"):
+                del self.classifiers[space]
+        if self.newest is not None:
+            forget_means(self.newest, removal.labels)
+            self.newest = self.newest if len(self.newest.classes) else None
+
+    def constants(self) -> Iterable[object]:
+        return [manifold for part in self.classifiers.values() for manifold in part.manifolds_.values()]
+
     def space_scores(self, space: range, features: Tensor) -> Tensor:
         if subspaces := self.source.subspaces():
             return self._subspace_scores(subspaces, space, features)
@@ -86,7 +101,8 @@ class TopologyHead(PerSpaceHead[HCSOINN]):
         scores = super().scores(queries)
         if self.newest is not None:  # as the published SimpleCIL and EASE, which evaluate before they build the nodes
             space = self.source.space(len(self.source.tasks) - 1)
-            scores[:, self.newest.classes] = mean_scores(self.newest, self.source, space, queries.features)
+            newest = mean_scores(self.newest, self.source, space, queries.features)
+            scores[:, -newest.shape[1] :] = newest
         return scores
 
     def state(self) -> State:
@@ -99,6 +115,9 @@ class TopologyHead(PerSpaceHead[HCSOINN]):
 
     def facts(self) -> dict[str, Any]:
         return super().facts() | count_nodes(self.classifiers.values())
+
+    def _forget_in(self, space: range, labels: set[int]) -> None:
+        self.classifiers[space].forget(labels)
 
     def _subspace_scores(self, subspaces: Subspaces, space: range, features: Tensor) -> Tensor:
         """Eq. 7 with EASE's weighted sum in place of both cosines, so that α = 1 is EASE itself."""
@@ -130,7 +149,15 @@ class AlignedHead(TopologyHead):
         space = self.source.space(task)
         if space not in self.aligners:
             self.aligners[space] = STAR(self.classifiers[space], self.settings.star_lambda)
-        self.aligners[space].select(self._embed(space, ids), self.labels(ids), ids)
+        star, labels = self.aligners[space], self.source.labels(ids)
+        ids = self.shared.storable(ids)
+        if not set(labels.tolist()) <= set(self.source.labels(ids).tolist()):
+            raise UserError(f"{self.spec.name} needs a stored image of each class; forget the class, and learn it anew")
+        star.select(self._embed(space, ids), self.labels(ids), ids)
+
+    def forget(self, removal: Removal) -> None:
+        super().forget(removal)
+        self.aligners = {space: star for space, star in self.aligners.items() if space in self.classifiers}
 
     def stored_images(self) -> set[int]:
         return {int(id_) for star in self.aligners.values() for id_ in star.anchors}
@@ -143,6 +170,9 @@ class AlignedHead(TopologyHead):
         for space, part in self.classifiers.items():
             self.aligners[space] = STAR(part, self.settings.star_lambda)
             self.aligners[space].restore(state["aligners"][space_name(space)])
+
+    def _forget_in(self, space: range, labels: set[int]) -> None:
+        self.aligners[space].forget(labels)  # and with it the classifier
 
     def _embed(self, space: range, ids: Collection[int]) -> Tensor:
         return self.source.features(np.array(ids), space).flatten(1)

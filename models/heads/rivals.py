@@ -5,10 +5,11 @@ from abc import abstractmethod
 from collections.abc import Sequence
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from hcsoinn.models.engine.source import FeatureSource, Queries
-from hcsoinn.models.heads.base import Head, Shared, in_space
+from hcsoinn.models.heads.base import Head, Removal, Shared, in_space
 from hcsoinn.models.heads.settings import HeadSpec
 from hcsoinn.utils.classifiers.base import IncrementalClassifier
 from hcsoinn.utils.classifiers.fecam import FeCAM
@@ -21,8 +22,13 @@ from hcsoinn.utils.storage.state import State, as_array
 class FirstSpaceHead(Head):
     """One classifier for all classes."""
 
+    can_forget = False
+    holds_matrix = True  # one that grows with the width of the features
+
     def __init__(self, source: FeatureSource, spec: HeadSpec, shared: Shared) -> None:
         super().__init__(source, spec, shared)
+        if self.holds_matrix:
+            self.check_width(len(source.space(0)), "leave this head out")
         self.classifier = self.make()
 
     @abstractmethod
@@ -62,8 +68,16 @@ class FeCAMHead(FirstSpaceHead):
 class NeighbourHead(FirstSpaceHead):
     """KNN. A feature stays as its own task left it."""
 
+    can_forget = True
+    holds_matrix = False
+
     def make(self) -> KNN:
         return KNN(None if self.settings.knn_use_all else self.settings.knn_k, self.settings.knn_metric)
+
+    def forget(self, removal: Removal) -> None:
+        state = self.classifier.state()
+        kept = ~torch.isin(state["labels"], state["labels"].new_tensor(removal.labels))
+        self.classifier.restore({name: rows[kept] for name, rows in state.items()})
 
 
 class UpperBoundHead(NeighbourHead):
@@ -78,6 +92,10 @@ class UpperBoundHead(NeighbourHead):
     def add(self, task: int, ids: np.ndarray) -> None:
         self.ids, self.classifier = np.concatenate([self.ids, ids]), self.make()
         super().add(task, self.ids)
+
+    def forget(self, removal: Removal) -> None:
+        super().forget(removal)
+        self.ids = self.ids[~np.isin(self.source.labels(self.ids), removal.labels)]
 
     def stored_images(self) -> set[int]:
         return set(self.ids.tolist())

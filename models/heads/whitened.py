@@ -1,19 +1,20 @@
 """HC-SOINN-W as a head. The mathematics is in utils/; this file only says when to call it."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
 from torch import Tensor
 
 from hcsoinn.models.engine.source import FeatureSource, Queries
-from hcsoinn.models.heads.base import Head, Shared
+from hcsoinn.models.heads.base import Head, Removal, Shared
 from hcsoinn.models.heads.plugin import NodeCache, count_nodes, make_classifier
 from hcsoinn.models.heads.settings import HeadSpec
 from hcsoinn.utils.errors import UserError
 from hcsoinn.utils.herding import herd
 from hcsoinn.utils.storage.state import State, as_array
-from hcsoinn.utils.topology.metric import WIDEST
+from hcsoinn.utils.topology.inputs import rows_by_label
+from hcsoinn.utils.topology.metric import added_scatter, degrees_of_freedom
 
 
 class WhitenedHead(Head):
@@ -33,15 +34,11 @@ class WhitenedHead(Head):
         self.concatenates = self.settings.hcsoinn_w_features == "concat"
         if self.concatenates and source.space(0) != source.space(source.n_tasks - 1):
             raise UserError(f"hcsoinn_w_features: {spec.name} cannot concat segments that grow in number; use mean")
-        width = source.width * (len(source.space(0)) if self.concatenates else 1)
-        if width > WIDEST:
-            raise UserError(
-                f"{spec.name} takes features up to {WIDEST} wide, and these are {width}; set use_whitening=false"
-            )
+        self.check_width(len(source.space(0)) if self.concatenates else 1, "set use_whitening=false")
 
     def prepare(self, ids: np.ndarray) -> None:
         """Where training then changes nothing, the source still holds these features, and no pass is added."""
-        if self.source.tasks:
+        if hasattr(self.classifier, "classes_"):
             self.before, self.versions_before = self._embed(self._drift_samples(ids)), self._versions()
 
     def follow(self, ids: np.ndarray) -> None:
@@ -52,6 +49,25 @@ class WhitenedHead(Head):
 
     def add(self, task: int, ids: np.ndarray) -> None:
         NodeCache.of(self.shared).partial_fit(self.classifier, self._embed(ids), self.labels(ids))
+
+    def forget(self, removal: Removal) -> None:
+        classifier, labels = self.classifier, self.source.labels(removal.ids)
+        self.anchors = {label: ids for label, ids in self.anchors.items() if label not in removal.labels}
+        if removal.is_exact:
+            classifier.forget(removal.labels, self._embed(removal.ids), labels)
+            return
+        if len(labels):  # Their features are only near those that the scatter holds, so the rest is made valid again.
+            classes, rows = rows_by_label(labels, len(labels))
+            share = added_scatter(as_array(self._embed(removal.ids)), rows, [None] * len(rows))
+            values, vectors = np.linalg.eigh(classifier.scatter_ - share)
+            classifier.forget(classes)
+            if hasattr(classifier, "classes_") and degrees_of_freedom(classifier.manifolds_.values()):
+                root = vectors * np.sqrt(values.clip(min=0))
+                classifier.scatter_ = root @ root.T
+        classifier.forget(set(removal.labels) - set(labels.tolist()))
+
+    def constants(self) -> Iterable[object]:
+        return getattr(self.classifier, "manifolds_", {}).values()
 
     def scores(self, queries: Queries) -> Tensor:
         return self.classifier.class_scores(self.combine(queries.features[:, self.segments]))
@@ -103,6 +119,7 @@ class AnchoredHead(WhitenedHead):
 
     def add(self, task: int, ids: np.ndarray) -> None:
         super().add(task, ids)
+        ids = self.shared.storable(ids)
         labels = self.source.labels(ids)
         for label in np.unique(labels).tolist():
             candidates = np.concatenate([self.anchors.get(label, ids[:0]), ids[labels == label]])

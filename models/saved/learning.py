@@ -1,124 +1,157 @@
-"""`learn`: make a model from labelled images, or add to the one that is there."""
+"""What a call of `learn` or `forget` means for a model: which images are new, which are known, and which have moved."""
 
-from dataclasses import replace
-from itertools import compress
+import os
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass
+from numbers import Integral
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from hcsoinn.models.engine import factory
-from hcsoinn.models.plan import TrainingSettings
-from hcsoinn.models.saved.keys import model_keys, new_settings
-from hcsoinn.models.saved.model import Model, rebuild, saved_settings
-from hcsoinn.utils.data.dataset import Split
-from hcsoinn.utils.data.images import check_images, open_image
-from hcsoinn.utils.data.labelled import as_split, read_labelled
-from hcsoinn.utils.data.tasks import TaskData
+from hcsoinn.utils.data.class_names import match_names
+from hcsoinn.utils.data.folders import Search
+from hcsoinn.utils.data.images import (
+    ImageSource,
+    check_images,
+    fingerprint,
+    image_name,
+    in_threads,
+    is_one_image,
+    reusable,
+)
+from hcsoinn.utils.data.labelled import read_labelled
+from hcsoinn.utils.data.sample_index import FORGOTTEN, SampleIndex, path_of
 from hcsoinn.utils.errors import UserError, first_few
-from hcsoinn.utils.machine import Machine
 from hcsoinn.utils.report.log import log
-from hcsoinn.utils.storage import model_folder
-from hcsoinn.utils.storage.files import claimed
 
-PLANNED_TASKS = 10  # a recipe's prompt pool is shared out as if for its ten tasks, and grows past them
+type Example = tuple[int, ImageSource]  # a label and an image
 
 
+def read_examples(source: Path, known: list[str]) -> tuple[list[ImageSource], list[str]]:
+    """The training images of a folder or a label file, and the class of each."""
+    classes, held_out = read_labelled(source, known)
+    if held_out:
+        log.info(f"{source} is split: its training images are learned, and its test images left for `evaluate`")
+    log.info(f"Classes in {source}: {first_few(classes, 10)}")
+    return [path for paths in classes.values() for path in paths], [name for name in classes for _ in classes[name]]
+
+
+def as_examples(images: Any, labels: Any, known: list[str]) -> tuple[list[ImageSource], list[str]]:
+    """From the arguments of `Model.learn`."""
+    if labels is None:
+        if not isinstance(images, str | os.PathLike):
+            raise UserError("learn takes images with their labels, or the path of a folder or a label file")
+        return read_examples(Path(images), known)
+    sources = [reusable(image) for image in ([images] if is_one_image(images) else images)]
+    labels = labels.tolist() if hasattr(labels, "tolist") else labels
+    names = [as_name(labels)] * len(sources) if isinstance(labels, str | Integral) else [*map(as_name, labels)]
+    if len(names) != len(sources) or not sources:
+        raise UserError(f"learn needs images, with one label for each; got {len(sources)} and {len(names)} labels")
+    matches = match_names(names, known, "labels")
+    return sources, [matches[name] for name in names]
+
+
+def as_name(label: Any) -> str:
+    label = label.tolist() if hasattr(label, "tolist") else label
+    if not isinstance(label, str | Integral):
+        raise UserError(f"a class is named by text or a whole number, got {type(label).__name__}")
+    return str(label)
+
+
+@dataclass
 class Lesson:
-    """One call of `learn`. Its new classes are one task. Whatever can be refused is refused before any writing."""
+    """Images are known by their content. Each that a call names ends up in the classes that the call gives it."""
 
-    def __init__(self, folder: Path, source: Path, keys: dict[str, Any]) -> None:
-        self.folder, self.source = folder, source
-        self.saved = model_folder.read(folder) if model_folder.holds_model(folder) else None
-        own = model_keys(keys)
-        if self.saved is None:
-            model_folder.check_vacant(folder)
-            self.settings, ignored = new_settings(keys)
-        else:
-            manifest = self.saved.manifest
-            if manifest.run and len(manifest.task_sizes) < manifest.planned_tasks:
-                raise UserError(f"{folder} is the model of an unfinished run; finish that first, with --resume")
-            self.settings, ignored = saved_settings(self.saved, own)
-        self.ignored = [key for key in keys if key not in own] + ignored
-        self.classes, held_out = read_labelled(source, self.saved.manifest.classes if self.saved else ())
-        log.info(f"Classes in {source}: {first_few(self.classes, 10)}")
-        if held_out:
-            log.info(f"{source} is split: its training images are learned, and its test images left for `evaluate`")
+    labels: np.ndarray  # of every id, as they are to be
+    photos: dict[int, ImageSource]  # the call's images by id
+    names: list[str]  # of the new classes
+    added: int = 0
+    moved: int = 0
+    found: int = 0  # known images that were no longer where the model had noted them
 
-    def teach(self, machine: Machine) -> None:
-        if self.saved:
-            model = rebuild(self.saved, self.settings, machine)
-        else:
-            backbone = factory.make_backbone(self.settings, machine)
-            model = Model(self.folder, self.settings, backbone, machine, PLANNED_TASKS)
-        new, fingerprints, names = self._unlearned(model)
-        if not len(new):
-            log.info(f"Nothing to learn: {self.folder} knows every image in {self.source}")
-            return
-        check_images(new.items)
-        with claimed(self.folder):
-            if (
-                model_folder.read_manifest(self.folder) if model_folder.holds_model(self.folder) else None
-            ) != model.manifest:
-                raise UserError(f"{self.folder}: another process has just changed the model; run this again")
-            images = self._learn(model, new, range(len(model.classes), len(names)))
-            added, model.classes = len(names) - len(model.classes), names
-            model.index.add(fingerprints, new.labels)
-            model._save(images)
-        log.info(
-            f"Saved {self.folder}. Classes: {len(names)} ({added} new). Images: {len(model.index)} ({len(new)} new). "
-            f"It predicts with {model.head}."
-        )
-        model.log_stored_images()
+    @classmethod
+    def plan(cls, index: SampleIndex, known: list[str | None], images: list[ImageSource], names: list[str]) -> Lesson:
+        """Enter the new images in the index, as not learned yet."""
+        label_of = {name: label for label, name in enumerate(known) if name is not None}
+        new_names = [name for name in dict.fromkeys(names) if name not in label_of]
+        label_of |= {name: label for label, name in enumerate(new_names, start=len(known))}
+        given: dict[bytes, list[Example]] = defaultdict(list)  # the copies of each content
+        for content, name, image in zip(_fingerprints(images), names, images, strict=True):
+            given[content].append((label_of[name], image))
+        _log_ambiguous(given.values())
+        learned = defaultdict(list)
+        for id_ in index.ids.tolist():
+            if index.fingerprints[id_] in given:
+                learned[index.fingerprints[id_]].append(id_)
 
-    def _unlearned(self, model: Model) -> tuple[Split, list[bytes], list[str]]:
-        """The images whose content the model has not learned, their fingerprints, and all class names with theirs."""
-        names = list(dict.fromkeys([*model.classes, *self.classes]))
-        given = as_split(self.classes, names, open_image)
-        fingerprints = given.fingerprints()
-        learned = set(model.index.fingerprints)
-        is_new = np.array([fingerprint not in learned for fingerprint in fingerprints])
-        self._log_relabelled(model, given.take(np.flatnonzero(~is_new)), [*compress(fingerprints, ~is_new)])
+        lesson, new = cls(index.labels.copy(), {}, new_names), []
+        for content, copies in given.items():
+            new += [(content, *copy) for copy in lesson._place(index, learned[content], copies)]
+        if new:
+            contents, labels, sources = zip(*new, strict=True)
+            check_images(sources)
+            lesson.photos |= dict(enumerate(sources, start=len(index)))
+            lesson.labels, lesson.added = np.concatenate([lesson.labels, labels]), len(new)
+            index.add(contents, np.full(len(new), FORGOTTEN), sources)
+        return lesson
 
-        new = given.take(np.flatnonzero(is_new))
-        _log_ambiguous(new, [*compress(fingerprints, is_new)])
-        kept = np.union1d(np.arange(len(model.classes)), new.labels)  # a new class needs a new image
-        new = replace(new, labels=np.searchsorted(kept, new.labels))
-        return new, [*compress(fingerprints, is_new)], [names[label] for label in kept]
-
-    def _log_relabelled(self, model: Model, skipped: Split, fingerprints: list[bytes]) -> None:
-        if not len(skipped):
-            return
-        pairs = set(zip(model.index.fingerprints, model.index.labels.tolist(), strict=True))
-        moved = [row for row, pair in enumerate(zip(fingerprints, skipped.labels, strict=True)) if pair not in pairs]
-        if moved:
-            former = model.classes[model.index.labels[model.index.fingerprints.index(fingerprints[moved[0]])]]
-            log.warning(
-                f"Images that were learned as another class stay in it: {len(moved)}, such as "
-                f"{skipped.items[moved[0]]}, as {former!r}. To change a label, learn a new model."
-            )
-
-    def _learn(self, model: Model, new: Split, classes: range) -> Split:
-        """The new classes first, so that the known ones' images meet the network as it will be."""
-        images, pipeline = model.embedder(model.index.followed_by(new)), model.pipeline
-        pipeline.source.train = images
-        if len(classes) == 1 and isinstance(self.settings, TrainingSettings) and not model.learner.stored_images():
-            log.warning("A method trains by telling a call's new classes apart, and this call has only one.")
-        if classes:
-            nothing = np.empty(0, dtype=np.int64)
-            pipeline.learn(TaskData(classes, images.loader.split.ids_of(classes), nothing, nothing))
-        more = len(model.index) + np.flatnonzero(new.labels < classes.start)
-        pipeline.source.remember(more)  # nothing trains on them, as that would undo the tasks since
-        pipeline.add(more)
-        if len(more) and model.head == self.settings.own_head and not model.learner.remembers:
-            log.warning(
-                f"{model.head} learns only by training, so more images of known classes change only other heads."
-            )
-        return images.loader.split
+    def _place(self, index: SampleIndex, ids: list[int], copies: list[Example]) -> list[Example]:
+        """Match the learned ids of one content with the call's copies of it, and return the copies that are new."""
+        if not ids:
+            return copies
+        left, wanted, present = list(copies), {label for label, _ in copies}, set(index.labels[ids].tolist())
+        for id_ in sorted(ids, key=lambda id_: index.labels[id_] not in wanted):  # those that stay choose first
+            old = int(index.labels[id_])
+            row = next((row for row, (label, _) in enumerate(left) if label == old or old not in wanted), None)
+            if row is None:
+                label, image = old if old in wanted else FORGOTTEN, copies[0][1]
+            else:
+                label, image = left.pop(row)
+            self.labels[id_], self.photos[id_] = label, image
+            self.moved += label != old
+            path = path_of(image)
+            if path and path != index.paths[id_] and (label != old or not os.path.exists(index.paths[id_])):
+                index.paths[id_] = path
+                self.found += 1
+        return [copy for copy in left if copy[0] not in present]
 
 
-def _log_ambiguous(images: Split, fingerprints: list[bytes]) -> None:
-    first: dict[bytes, int] = {}
-    for row, fingerprint in enumerate(fingerprints):
-        if images.labels[twin := first.setdefault(fingerprint, row)] != images.labels[row]:
-            log.warning(f"{images.items[row]} is a copy of {images.items[twin]}, and is learned in both classes")
+def find_learned(index: SampleIndex, images: Iterable[Any], folder: Path) -> np.ndarray:
+    """The ids of images to forget. Each is found by its content, or else by the name under which it was learned."""
+    by_content, by_name = defaultdict(list), defaultdict(list)
+    for id_ in index.ids.tolist():
+        by_content[index.fingerprints[id_]].append(id_)
+        by_name[index.name(id_)].append(id_)
+
+    def find(image: Any) -> list[int]:
+        if not (path := path_of(image)):
+            return by_content.get(fingerprint(image), [])
+        if os.path.isfile(path):
+            return by_content.get(fingerprint(path)) or by_name.get(path, [])
+        inside = os.path.join(path, "")
+        ids = [id_ for name, own in by_name.items() if name in (image, path) or name.startswith(inside) for id_ in own]
+        files = Search().images(path) if os.path.isdir(path) else ()
+        return ids + [id_ for file in files for id_ in by_content.get(fingerprint(file), [])]
+
+    found = [(image, find(image)) for image in images]
+    if strangers := [image_name(image) for image, ids in found if not ids]:
+        raise UserError(f"{folder} has not learned {first_few(strangers)}, so nothing was forgotten")
+    # Copies go with an image, in whatever class they are.
+    ids = [twin for _, own in found for id_ in own for twin in by_content[index.fingerprints[id_]]]
+    return np.unique(np.array(ids, dtype=np.int64))
+
+
+def _fingerprints(images: list[ImageSource]) -> list[bytes]:
+    try:
+        return list(in_threads(fingerprint, images))
+    except UserError:
+        check_images(images)  # it counts every such file, and not only the first
+        raise
+
+
+def _log_ambiguous(contents: Iterable[list[Example]]) -> None:
+    by_label = (list(dict(copies).values()) for copies in contents)
+    if notices := [f"{image_name(each[1])} is a copy of {image_name(each[0])}" for each in by_label if len(each) > 1]:
+        log.warning(f"{first_few(notices, separator='; ')}. Such an image is learned in both classes.")

@@ -1,230 +1,315 @@
-"""A model: a pipeline with its class names, in a folder. Runs, `learn` and `predict` all use this one."""
+"""The model that `hcsoinn.create` and `hcsoinn.load` hand to users, and that the commands call."""
 
+import copy
 import os
-from collections.abc import Iterable, Iterator, Mapping
-from itertools import accumulate, islice, pairwise
+import threading
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import torch
-from PIL import Image
-from torch import Tensor
 
 from hcsoinn.convs.extractor import Extractor
 from hcsoinn.models.engine import factory
-from hcsoinn.models.engine.embedding import BATCH_SIZE, Embedder
-from hcsoinn.models.engine.live import LiveSource
-from hcsoinn.models.engine.pipeline import Pipeline
-from hcsoinn.models.engine.registry import make_settings, method_name
+from hcsoinn.models.engine.embedding import BATCH_SIZE
 from hcsoinn.models.engine.settings import Settings
+from hcsoinn.models.plan import TrainingSettings
+from hcsoinn.models.saved import validation
+from hcsoinn.models.saved.editing import Edit, needs_photos
+from hcsoinn.models.saved.info import describe
+from hcsoinn.models.saved.keys import Request, needs_images
+from hcsoinn.models.saved.learning import Lesson, as_examples, as_name, find_learned
+from hcsoinn.models.saved.predictor import Images, Neighbour, Network, Predictor, as_collection
+from hcsoinn.models.saved.state import ModelState
 from hcsoinn.models.task import Batch
-from hcsoinn.utils.config.code import check_named_again, named_files
-from hcsoinn.utils.config.defaults import stored_config
-from hcsoinn.utils.data.dataset import Split
-from hcsoinn.utils.data.images import in_threads, open_image
-from hcsoinn.utils.data.loader import Loader
-from hcsoinn.utils.data.sample_index import SampleIndex, album
-from hcsoinn.utils.errors import UserError, first_line
+from hcsoinn.utils.calibration import Calibration
+from hcsoinn.utils.data.class_names import class_name, match_names
+from hcsoinn.utils.data.images import ImageSource
+from hcsoinn.utils.data.sample_index import FORGOTTEN
+from hcsoinn.utils.errors import UserError, first_few, suggest
 from hcsoinn.utils.machine import Machine
 from hcsoinn.utils.report.log import log
 from hcsoinn.utils.storage import model_folder
-from hcsoinn.utils.storage.identity import differences
-from hcsoinn.utils.storage.parts import write_part
-
-Source = str | os.PathLike | Image.Image
+from hcsoinn.utils.storage.files import claimed
+from hcsoinn.utils.storage.state import as_array
 
 BEST_HEADS = ("HC-SOINN-W+STAR", "HC-SOINN-W", "HC-SOINN+STAR", "HC-SOINN")  # and then the method's own
-MOVABLE = ("backbone_weights", "precision", "device")  # the keys that may change with the machine
+PLANNED_TASKS = 10  # a recipe's prompt pool is shared out as if for its ten tasks, and grows past them
+BACKBONE_KEYS = {"backbone_type", "backbone_weights", "image_size", "precision"}
 
 
-class Model:
-    """`classes` are the class names in the order of their labels, and `head` names the head that predicts."""
-
-    def __init__(
-        self, folder: Path, settings: Settings, backbone: Extractor, machine: Machine, planned_tasks: int
-    ) -> None:
-        learner = factory.make_learner(settings, backbone, planned_tasks, settings.seed[0])
-        self.folder, self.machine = folder, machine
-        self.pipeline = Pipeline(LiveSource(learner, settings.seed[0], machine.device), settings)
-        self.learner = learner
-        self.preprocessing = factory.make_preprocessing(learner)
-        self.head = next(name for name in (*BEST_HEADS, *self.pipeline.heads) if name in self.pipeline.heads)
-        self.classes: list[str] = []
-        self.index = SampleIndex()
-        self.manifest: model_folder.Manifest | None = None  # as last read or written
-        self._albums: dict[str, list[int]] = {}  # the ids in each part of stored images, likewise
-
-    def predict(self, images: Source | Iterable[Source]) -> list[str]:
-        """The class name of each path or PIL image."""
-        return [self.classes[scores.argmax()] for scores in self._all_scores(images)]
-
-    def scores(self, images: Source | Iterable[Source]) -> np.ndarray:
-        """The head's scores [images, classes]. Higher is better; they are not probabilities."""
-        return np.array(list(self._all_scores(images)), dtype=np.float32).reshape(-1, len(self.classes))
-
-    def stream(self, images: Iterable[Source]) -> Iterator[tuple[Source, np.ndarray | UserError]]:
-        """Each image with its scores [classes], or with the reason why it cannot be read. One batch is in memory."""
-        assert self.preprocessing, "only a model of feature files has none"
-        view, scale = self.preprocessing.view(augment=False), self.preprocessing.scaler(self.machine.device)
-        min_side = self.preprocessing.min_side()
-
-        def pixels(image: Source) -> Tensor | UserError:
-            try:
-                return view(open_image(image, min_side=min_side))
-            except UserError as error:
-                return error
-
-        images, size = iter(images), self.learner.embed_batch_size or BATCH_SIZE[self.machine.device.type]
-        while batch := list(islice(images, size)):
-            for image in batch:
-                if isinstance(image, Image.Image):
-                    image.load()  # here, as two threads cannot read one file
-            views = list(in_threads(pixels, batch))
-            readable = [each for each in views if isinstance(each, Tensor)]
-            rows = iter(self._score(scale(torch.stack(readable).to(self.machine.device))) if readable else ())
-            for image, each in zip(batch, views, strict=True):
-                yield image, next(rows) if isinstance(each, Tensor) else each
-
-    def embedder(self, split: Split) -> Embedder:
-        return Embedder(self.learner, Loader(split, self.preprocessing, self.machine))
-
-    def _save(self, images: Split, run: dict[str, Any] | None = None) -> None:
-        """Replace the model in the folder, which the caller has claimed. `images` are those of the ledger."""
-        learner, heads = self.learner, {name: head.state() for name, head in self.pipeline.heads.items()}
-        states = {"learner": self.pipeline.source.state(), "heads": heads, "ledger": self.index.state()}
-        albums = self._plan_albums()
-        with model_folder.saving(self.folder):
-            parts = {name: write_part(self.folder, name, state) for name, state in states.items()}
-            for name, ids in albums.items():
-                if self.manifest and ids == self._albums.get(name):
-                    parts[name] = self.manifest.parts[name]
-                elif self.preprocessing:  # features are not stored: their run has them
-                    parts[name] = write_part(self.folder, name, album(images, ids, self.preprocessing))
-            manifest = model_folder.Manifest(
-                classes=self.classes,
-                task_sizes=[len(classes) for classes in learner.tasks],
-                planned_tasks=learner.n_tasks,
-                config=learner.settings.model_dump(mode="json") | {"device": None},
-                backbone=learner.backbone.fingerprint(),
-                preprocessing=self.preprocessing,
-                parts=parts,
-                run=run,
-            )
-            model_folder.write_manifest(self.folder, manifest)
-            self.manifest, self._albums = manifest, {name: ids for name, ids in albums.items() if name in parts}
-
-    def restore(self, saved: model_folder.Saved) -> None:
-        """Become the saved model, which has the same settings."""
-        manifest, learner = saved.manifest, self.learner
-        if manifest.backbone != learner.backbone.fingerprint():
-            source = learner.settings.backbone_weights or learner.settings.backbone_type
-            raise UserError(f"{saved.folder} was learned with other weights than those of {source}")
-        if len(set(manifest.classes)) != len(manifest.classes) or len(manifest.classes) != sum(manifest.task_sizes):
-            raise model_folder.damaged(
-                saved.folder / model_folder.MANIFEST, f"expected {sum(manifest.task_sizes)} different classes"
-            )
-        tasks = [range(*ends) for ends in pairwise(accumulate(manifest.task_sizes, initial=0))]
-        albums = {name: part for name, part in saved.parts.items() if name.startswith("images")}
-        try:
-            self.index = SampleIndex.restored(saved.parts["ledger"], albums.values())
-            if self.index.labels.max() + 1 != len(manifest.classes):
-                raise ValueError("it has learned another number of classes")
-            self.pipeline.source.restore(tasks, saved.parts["learner"])
-            for name, head in self.pipeline.heads.items():
-                if head.has_state:
-                    head.restore(saved.parts["heads"][name])
-            if manifest.preprocessing and not self.pipeline.stored_images() <= self.index.pixels.keys():
-                raise ValueError("some of its stored images are missing")
-        except (KeyError, ValueError, RuntimeError) as error:
-            raise model_folder.damaged(
-                saved.folder, f"its parts do not fit {model_folder.MANIFEST}: {first_line(error)}"
-            ) from None
-        self.manifest, self.classes, self.preprocessing = manifest, list(manifest.classes), manifest.preprocessing
-        self._albums = {name: sorted(map(int, part)) for name, part in albums.items()}
-
-    def log_stored_images(self) -> None:
-        if count := sum(map(len, self._albums.values())):
-            log.info(f"The model contains {count} of its training images: share it only where you would share those.")
-
-    def _plan_albums(self) -> dict[str, list[int]]:
-        """The stored images by the task of their class, so that a save writes only those of the tasks that changed."""
-        ids, stops = sorted(self.pipeline.stored_images()), [classes.stop for classes in self.learner.tasks]
-        albums: dict[str, list[int]] = {}
-        for id_, task in zip(ids, np.searchsorted(stops, self.index.labels[ids], side="right"), strict=True):
-            albums.setdefault(f"images{task}", []).append(id_)
-        return albums
-
-    def _all_scores(self, images: Source | Iterable[Source]) -> Iterator[np.ndarray]:
-        for _, scores in self.stream([images] if isinstance(images, str | os.PathLike | Image.Image) else images):
-            if isinstance(scores, UserError):
-                raise scores
-            yield scores
+class TorchNetwork(Network):
+    def __init__(self, state: ModelState, head: str) -> None:
+        assert state.preprocessing, "only a model of feature files has none"
+        self.state, self.head, self.classes, self.preprocessing = state, head, state.classes, state.preprocessing
+        self.batch_size = state.learner.embed_batch_size or BATCH_SIZE[state.machine.device.type]
+        self.width = len(state.learner.segments) * state.learner.backbone.width
 
     @torch.no_grad()
-    def _score(self, images: Tensor) -> np.ndarray:
-        learner, unknown = self.learner, torch.full((len(images),), -1, device=images.device)
+    def __call__(self, pixels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        learner, device = self.state.learner, self.state.machine.device
+        images = self.preprocessing.scaler(device)(torch.from_numpy(pixels).to(device))
+        unknown = torch.full(images.shape[:1], -1, device=device)
         features = learner.embed(Batch(images, unknown, learner.backbone), learner.segments)
-        return (
-            self.pipeline.heads[self.head].scores(self.pipeline.source.as_queries(features)).float().numpy(force=True)
-        )
+        return as_array(self.state.scores(features, self.head).float()), as_array(features.flatten(1).float())
+
+    def calibration(self) -> Calibration:
+        if (found := validation.calibration(self.state, self.head)) is None:
+            raise needs_photos(self.state, "probability and known need the embeddings of the learned images")
+        return found
+
+    def nearest(self, embeddings: np.ndarray, count: int) -> list[list[Neighbour]]:
+        state, index = self.state, self.state.index
+        if not len(state.embeddings):
+            raise needs_photos(state, "naming the nearest images needs their embeddings")
+        ids, cosines = state.embeddings.nearest(embeddings, count)
+        return [
+            [Neighbour(index.name(id_), str(state.names[index.labels[id_]]), cosine) for id_, cosine in pairs]
+            for pairs in map(zip, ids.tolist(), cosines.tolist(), strict=True)
+        ]
+
+    def fingerprints(self) -> set[bytes]:
+        return set(self.state.index.fingerprints)
 
 
-def saved_settings(saved: model_folder.Saved, keys: Mapping[str, Any]) -> tuple[Settings, list[str]]:
-    """The settings of a model of images, and the keys that have no effect. Keys may repeat them, or be movable."""
-    config = stored_config(saved.manifest.config)
-    check_named_again(config, keys, saved.folder)
-    weights = config.get("backbone_weights")
-    if weights and not str(weights).endswith(".safetensors") and "backbone_weights" not in keys:
-        raise UserError(
-            f"{saved.folder} names the weights {weights}, and only safetensors are opened on a model's word; "
-            "if you trust the file, name it yourself, with --set backbone_weights=FILE or in changes"
-        )
-    if saved.manifest.preprocessing is None:
-        raise UserError(f"{saved.folder} was learned from a feature file, so it has no backbone to read images with")
-    own_code = {key: keys[key] for key in named_files(config)}  # the files may have moved
-    try:
-        before = make_settings(config | own_code)[0].model_dump()
-    except UserError as error:
-        raise UserError(f"{saved.folder / model_folder.MANIFEST}: {error}") from None
-    changed = "model_name"
-    if method_name(config | dict(keys)) == before["model_name"]:
-        settings, ignored = make_settings(config | dict(keys))
-        changed = ", ".join(differences(before, settings.model_dump() | {key: before[key] for key in MOVABLE}))
-    if changed:
-        raise UserError(f"{saved.folder} keeps the settings that it was made with, and these differ in {changed}")
-    return settings, ignored
+class Model(Predictor):
+    """A model in a folder. It can be asked about images, and each change to it is saved at once.
 
-
-def rebuild(saved: model_folder.Saved, settings: Settings, machine: Machine) -> Model:
-    backbone = factory.make_backbone(settings, machine, crop=True)
-    model = Model(saved.folder, settings, backbone, machine, saved.manifest.planned_tasks)
-    model.restore(saved)
-    model.pipeline.heads = {name: head for name, head in model.pipeline.heads.items() if head.has_state}
-    if not model.pipeline.heads:
-        raise UserError(f"{saved.folder} holds no head, as those of its run have no state and restore")
-    if model.head not in model.pipeline.heads:
-        model.head = next(iter(model.pipeline.heads))
-    return model
-
-
-def load(
-    folder: str | os.PathLike,
-    head: str | None = None,
-    device: str | None = None,
-    changes: Mapping[str, Any] | None = None,
-) -> Model:
-    """Open a saved model, on the best device unless one is named.
-
-    `head` chooses among the model's heads. `changes` may give `backbone_weights` and `precision` for this machine.
+    A change is made to a copy, under the folder's lock, and only if the folder still holds the model that was read.
+    Other threads get the old model's answers until it is saved, and a change that fails leaves no trace.
     """
-    saved = model_folder.read(Path(folder))
-    settings, _ = saved_settings(saved, changes or {})
-    machine = Machine.choose(settings.device, device)
-    # Building a learner seeds PyTorch, which is the caller's to do.
+
+    def __init__(self, state: ModelState, request: Request) -> None:
+        self.folder, self._state, self._request = state.folder, state, request
+        self._head: str | None = None
+        self._changing = threading.RLock()
+
+    @classmethod
+    def new(cls, folder: Path, request: Request, settings: Settings, machine: Machine) -> Self:
+        if model_folder.holds_model(folder):
+            raise UserError(f"{folder} holds a model already; open it with hcsoinn.load")
+        model_folder.check_vacant(folder)
+        if left_out := request.heads_left_out():
+            log.info(f"No images are stored without --keep-images, so these heads are left out: {first_few(left_out)}")
+        with _own_random_numbers(machine):
+            backbone = factory.make_backbone(settings, machine)
+            return cls(ModelState(folder, settings, backbone, machine, PLANNED_TASKS), request)
+
+    @classmethod
+    def opened(cls, saved: model_folder.Saved, request: Request, settings: Settings, machine: Machine) -> Self:
+        return cls(_restored(saved, settings, machine), request)
+
+    @property
+    def classes(self) -> list[str]:
+        return self._state.classes
+
+    @property
+    def heads(self) -> list[str]:
+        return list(self._state.pipeline.heads)
+
+    @property
+    def head(self) -> str:
+        """The name of the head that answers. Unless it is set, that is the model's best."""
+        return self._head_of(self._state)
+
+    @head.setter
+    def head(self, name: str) -> None:
+        if name not in self.heads:
+            raise UserError(f"{self.folder} has no head {name!r}; it has {first_few(self.heads, 12)}")
+        self._head = name
+
+    def network(self) -> TorchNetwork:
+        state = self._learned()
+        return TorchNetwork(state, self._head_of(state))
+
+    def info(self) -> dict[str, Any]:
+        """What `info --json` prints. It cross-validates the head on all the kept embeddings."""
+        state = self._learned()
+        return describe(state, self._head_of(state))
+
+    def learn(self, images: Images | os.PathLike, labels: Any = None) -> Self:
+        """Learn images with their class names, one for each or one for all, or else a folder or a label file.
+
+        An image that the model knows is skipped, or moved if it now has another label. New classes are one task.
+        """
+        with self._changing:
+            images, names = as_examples(images, labels, self.classes)
+            state = self._copy()
+            lesson = Lesson.plan(state.index, state.names, images, names)
+            supplied = np.count_nonzero(~state.embeddings.holds(np.array(list(lesson.photos)))) - lesson.added
+            if not (lesson.added or lesson.moved or lesson.found or supplied):
+                log.info(f"Nothing to learn: {self.folder} knows every one of these images")
+                return self
+            self._warn_of(lesson, state)
+            self._edit(state, lesson.labels, lesson.photos, lesson.names)
+        if lesson.moved:
+            log.info(f"Images that have moved to another class: {lesson.moved}")
+        if supplied:
+            log.info(f"Known images whose embeddings are kept from now on: {supplied}")
+        self._log_saved(f" ({len(lesson.names)} new)", f" ({lesson.added} new)")
+        return self
+
+    def forget(self, classes: str | Iterable[str] = (), images: Images = ()) -> Self:
+        """Remove whole classes, single images, or both. A class goes with its last image.
+
+        An image is found by its content, or by the path that it was learned from. A folder stands for all in it.
+        """
+        with self._changing:
+            self._learned()
+            state = self._copy()
+            gone = [self._label(name) for name in (classes if _is_collection(classes) else [classes])]
+            ids = find_learned(state.index, as_collection(images), self.folder)
+            if not gone and not len(ids):
+                raise UserError("forget needs a class or an image")
+            labels = np.where(np.isin(state.index.labels, gone), FORGOTTEN, state.index.labels)
+            labels[ids] = FORGOTTEN
+            n_classes, n_images = len(state.classes), len(state.index.ids)
+            self._edit(state, labels)
+        self._log_saved(
+            f" ({n_classes - len(state.classes)} forgotten)", f" ({n_images - len(state.index.ids)} forgotten)"
+        )
+        if not state.is_frozen:
+            log.info("The network was trained on what is forgotten, and its weights stay as they are.")
+        return self
+
+    def rename(self, old: str, new: str, merge: bool = False) -> Self:
+        """Give a class another name. With `merge` that may be another class's, which then takes its images."""
+        with self._changing:
+            label, names = self._label(old), self._learned().names
+            (name,) = match_names([as_name(new)], set(self.classes) - {names[label]}, self.folder).values()
+            if name == names[label]:
+                return self
+            if name not in names:
+                self._rename(label, name)
+            elif merge:
+                labels = self._state.index.labels
+                self._edit(self._copy(), np.where(labels == label, names.index(name), labels))
+            else:
+                raise UserError(f"{self.folder} has a class {name!r} already; --merge (merge=True) makes the two one")
+        self._log_saved()
+        return self
+
+    def calibrate(self) -> Self:
+        """Fit the probabilities and the known threshold now, and save them, so that no later process waits for that."""
+        with self._changing:
+            state, head = self._learned(), self.head
+            assert state.manifest
+            if head not in state.manifest.calibration and (found := validation.calibration(state, head)):
+                with self._claimed():
+                    state.save_manifest(calibration=state.manifest.calibration | {head: found})
+        return self
+
+    def reload(self) -> bool:
+        """Take up what another process has saved since, and say whether there was anything."""
+        with self._changing:
+            old = self._state
+            if old.manifest is None and not model_folder.holds_model(self.folder):
+                return False
+            manifest = model_folder.read_manifest(self.folder)
+            if manifest.is_same_model(old.manifest):
+                old.calibrations |= manifest.calibration
+                return False
+            saved = model_folder.read(self.folder)
+            settings, _ = self._request.saved_settings(self.folder, saved.manifest)
+            keys = [each.model_dump(include=BACKBONE_KEYS) for each in (settings, old.learner.settings)]
+            self._state = _restored(saved, settings, old.machine, old.learner.backbone if keys[0] == keys[1] else None)
+            return True
+
+    def _head_of(self, state: ModelState) -> str:
+        heads = state.pipeline.heads
+        return next(name for name in (self._head, *BEST_HEADS, *heads) if name is not None and name in heads)
+
+    def _learned(self) -> ModelState:
+        state = self._state
+        if state.manifest is None:
+            raise UserError(f"{self.folder} has learned nothing yet")
+        return state
+
+    def _label(self, given: Any) -> int:
+        names, name = self._state.names, as_name(given)
+        for spelling in (name, class_name(name)):
+            if spelling in names:
+                return names.index(spelling)
+        raise UserError(f"{self.folder} has no class {name!r}{suggest(name, self.classes)}")
+
+    def _copy(self) -> ModelState:
+        with torch.inference_mode(False):
+            return self._state.copy()
+
+    @contextmanager
+    def _claimed(self) -> Iterator[None]:
+        manifest = self._state.manifest
+        if manifest and manifest.run and len(manifest.task_sizes) < manifest.planned_tasks:
+            raise UserError(f"{self.folder} is the model of an unfinished run; finish that first, with --resume")
+        model_folder.check_unchanged(self.folder, manifest)  # before the lock makes a folder where the model was
+        with claimed(self.folder):
+            model_folder.check_unchanged(self.folder, manifest)
+            yield
+
+    def _edit(
+        self,
+        state: ModelState,
+        labels: np.ndarray,
+        photos: Mapping[int, ImageSource] | None = None,
+        names: Sequence[str] = (),
+    ) -> None:
+        with self._claimed(), _own_random_numbers(state.machine), torch.inference_mode(False), torch.enable_grad():
+            edit = Edit(state, photos or {})
+            edit.apply(labels, names)
+            may_store = self._request.keep_images or (state.manifest is not None and state.manifest.holds_images)
+            if state.pipeline.stored_images() and not may_store:
+                raise needs_images(state.learner.settings.model_name)
+            state.save(edit.images)
+            edit.close()
+            self._state = state
+
+    def _rename(self, label: int, name: str) -> None:
+        state = copy.copy(self._state)
+        state.names = [*state.names[:label], name, *state.names[label + 1 :]]
+        with self._claimed():
+            state.save_manifest(classes=state.classes, run=None)
+            self._state = state
+
+    def _warn_of(self, lesson: Lesson, state: ModelState) -> None:
+        learner = state.learner
+        if len(lesson.names) == 1 and isinstance(learner.settings, TrainingSettings) and not learner.stored_images():
+            log.warning("A method trains by telling a call's new classes apart, and this call has only one.")
+        gains = (lesson.labels != state.index.labels) & np.isin(lesson.labels, state.labels)
+        if gains.any() and self.head == learner.settings.own_head and not learner.remembers:
+            log.warning(
+                f"{self.head} learns only by training, so more images of known classes change only other heads."
+            )
+
+    def _log_saved(self, of_classes: str = "", of_images: str = "") -> None:
+        state = self._state
+        log.info(
+            f"Saved {self.folder}. Classes: {len(state.classes)}{of_classes}. "
+            f"Images: {len(state.index.ids)}{of_images}. It predicts with {self.head}."
+        )
+        state.log_stored_images()
+
+
+def _restored(
+    saved: model_folder.Saved, settings: Settings, machine: Machine, backbone: Extractor | None = None
+) -> ModelState:
+    with _own_random_numbers(machine):
+        backbone = backbone or factory.make_backbone(settings, machine, crop=True)
+        state = ModelState(saved.folder, settings, backbone, machine, saved.manifest.planned_tasks)
+        state.restore(saved)
+    state.pipeline.heads = {name: head for name, head in state.pipeline.heads.items() if head.has_state}
+    if not state.pipeline.heads:
+        raise UserError(f"{saved.folder} holds no head, as those of its run have no state and restore")
+    return state
+
+
+@contextmanager
+def _own_random_numbers(machine: Machine) -> Iterator[None]:
+    """Building and training a learner seeds PyTorch, which is the caller's to do."""
     with torch.random.fork_rng(devices=range(torch.cuda.device_count()) if machine.device.type == "cuda" else []):
-        model = rebuild(saved, settings, machine)
-    if head and head not in model.pipeline.heads:
-        raise UserError(f"{folder} has no head {head!r}; it has {', '.join(model.pipeline.heads)}")
-    model.head = head or model.head
-    return model
+        yield
+
+
+def _is_collection(value: object) -> bool:
+    return isinstance(value, Iterable) and not isinstance(value, str)

@@ -1,49 +1,86 @@
-"""What a model knows of its training images: a fingerprint of each, and the pixels of those that it stores."""
+"""What a model knows of its training images: the fingerprint, label and name of each, and any stored pixels."""
 
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field
-from typing import Any, Self
+import os
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Self
 
 import numpy as np
-from PIL import Image
 
 from hcsoinn.utils.data.dataset import FINGERPRINT_BYTES, Split
-from hcsoinn.utils.data.images import in_threads, open_image
+from hcsoinn.utils.data.images import ImageSource, in_threads, open_image
 from hcsoinn.utils.data.transforms import Preprocessing
 from hcsoinn.utils.storage.state import State, as_array
+
+FORGOTTEN = -1  # the label of an id that is no longer in use
 
 
 @dataclass
 class SampleIndex:
-    """Every image learned so far. An image's position here is its id."""
+    """Every image learned so far. An image's position here is its id, so a forgotten one leaves an empty row."""
 
     fingerprints: list[bytes] = field(default_factory=list)
-    labels: np.ndarray = field(default_factory=lambda: np.empty(0, dtype=int))
+    labels: np.ndarray = field(default_factory=lambda: np.empty(0, dtype=np.int64))
+    paths: list[str] = field(default_factory=list)  # where each was when it was learned; empty if it was no file
     pixels: dict[int, np.ndarray] = field(default_factory=dict)  # [height, width, 3] of the stored images, as loaded
 
     def __len__(self) -> int:
         return len(self.labels)
 
-    def add(self, fingerprints: Iterable[bytes], labels: np.ndarray) -> None:
+    @property
+    def ids(self) -> np.ndarray:
+        """Those in use."""
+        return np.flatnonzero(self.labels != FORGOTTEN)
+
+    def name(self, id_: int) -> str:
+        """What the user calls an image: its path, or else its fingerprint."""
+        return self.paths[id_] or f"sha256:{self.fingerprints[id_].hex()}"
+
+    def in_order(self, ids: np.ndarray) -> np.ndarray:
+        """Sorted by fingerprint, which is an order that does not depend on when or how the images came."""
+        return np.array(sorted(ids.tolist(), key=self.fingerprints.__getitem__), dtype=np.int64)
+
+    def copy(self) -> Self:
+        return replace(self, **{name: values.copy() for name, values in vars(self).items()})
+
+    def add(self, fingerprints: Iterable[bytes], labels: np.ndarray, images: Iterable[object]) -> None:
         self.fingerprints += fingerprints
         self.labels = np.concatenate([self.labels, labels])
+        self.paths += map(path_of, images)
 
-    def followed_by(self, new: Split) -> Split:
-        """The learned images and then some new files. Of the former, only the stored ones can be opened."""
-        items = np.concatenate([np.full(len(self), None), new.items])
-        for id_, pixels in self.pixels.items():
-            items[id_] = pixels
-        return Split(items, np.concatenate([self.labels, new.labels]), _open)
+    def erase(self, ids: np.ndarray) -> None:
+        self.labels[ids] = FORGOTTEN
+        for id_ in ids.tolist():
+            self.fingerprints[id_], self.paths[id_] = bytes(FINGERPRINT_BYTES), ""
+            self.pixels.pop(id_, None)
+
+    def as_split(self, given: Mapping[int, ImageSource]) -> Split:
+        """It shares the labels. Only the stored images, and those that are given by id, can be opened."""
+        items = np.full(len(self), None)
+        for id_, image in {**given, **self.pixels}.items():
+            items[id_] = image
+        return Split(items, self.labels, open_image)
 
     def state(self) -> State:
         rows = np.frombuffer(b"".join(self.fingerprints), np.uint8).reshape(-1, FINGERPRINT_BYTES)
-        return {"fingerprints": rows, "labels": self.labels}
+        paths = np.frombuffer("\0".join(self.paths).encode(errors="surrogatepass"), np.uint8)
+        return {"fingerprints": rows, "labels": self.labels, "paths": paths}
 
     @classmethod
     def restored(cls, state: State, albums: Iterable[State]) -> Self:
         pixels = {int(id_): as_array(image) for album in albums for id_, image in album.items()}
         fingerprints = as_array(state["fingerprints"]).view(f"V{FINGERPRINT_BYTES}").ravel().tolist()
-        return cls(fingerprints, as_array(state["labels"]), pixels)
+        labels, paths = as_array(state["labels"]).astype(np.int64), [""] * len(fingerprints)
+        if "paths" in state:  # format 1 has none
+            paths = as_array(state["paths"]).tobytes().decode(errors="surrogatepass").split("\0")
+        if not len(fingerprints) == len(labels) == len(paths):
+            raise ValueError("the columns of its ledger differ in length")
+        return cls(fingerprints, labels, paths, pixels)
+
+
+def path_of(image: object) -> str:
+    """Absolute, as the model may be asked from any folder. An image in memory has none."""
+    return os.path.abspath(os.fsdecode(image)) if isinstance(image, str | os.PathLike) else ""
 
 
 def album(images: Split, ids: list[int], preprocessing: Preprocessing) -> State:
@@ -62,11 +99,7 @@ def _stored_pixels(images: Split, ids: list[int], preprocessing: Preprocessing) 
     """Each image is shrunk as its test view would shrink it, so that view stays the same."""
 
     def pixels(id_: int) -> np.ndarray:
-        image = images.open(images.items[id_])
+        image = images.read(images.items[id_], preprocessing.min_side())
         return np.asarray(min(image, preprocessing.resize(image), key=lambda each: each.width * each.height))
 
     return in_threads(pixels, ids)
-
-
-def _open(item: Any) -> Image.Image:
-    return open_image(item) if isinstance(item, str) else Image.fromarray(item)

@@ -14,35 +14,51 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Annotated, Any, NamedTuple
 
-from pydantic import BaseModel, Field, PositiveInt, ValidationError
+from pydantic import BaseModel, Field, NonNegativeInt, PositiveInt, ValidationError
 
 from hcsoinn import __version__
+from hcsoinn.utils.calibration import Calibration
 from hcsoinn.utils.data.transforms import Preprocessing
 from hcsoinn.utils.errors import UserError, first_line
 from hcsoinn.utils.storage.files import DRAFT, LOCK, claimed, drafting, replacing
 from hcsoinn.utils.storage.parts import read_part
 from hcsoinn.utils.storage.state import State
 
-FORMAT = 1
+FORMAT = 2
 MANIFEST = "model.json"
 UNFINISHED = ".unfinished"
-PART = r"^(learner|heads|ledger|images\d+)-[0-9a-f]{8}\.safetensors$"
+PART = r"^(learner|heads|ledger|images\d{1,9}|embeddings\d{1,9})-[0-9a-f]{8}\.safetensors$"
 HARMLESS = (LOCK, ".DS_Store", ".gitkeep")  # a folder with only these is empty
 
 
 class Manifest(BaseModel):
-    """`model.json`. docs/your-own-images.md describes each field."""
+    """`model.json`. docs/model-format.md describes each field. The defaults are what format 1 means by its silence."""
 
     format: int = FORMAT
     hcsoinn: str = __version__
     classes: list[str]
+    forgotten: list[NonNegativeInt] = []
     task_sizes: Annotated[list[PositiveInt], Field(min_length=1)]
     planned_tasks: PositiveInt
     config: dict[str, Any]
     backbone: str
     preprocessing: Preprocessing | None
     parts: dict[str, Annotated[str, Field(pattern=PART)]]
+    calibration: dict[str, Calibration] = {}
     run: dict[str, Any] | None = None
+
+    def is_same_model(self, other: Manifest | None) -> bool:
+        """A calibration that has been added since makes no other model."""
+        names = Manifest.model_fields.keys() - {"format", "hcsoinn", "calibration", "run"}
+        return other is not None and all(getattr(self, name) == getattr(other, name) for name in names)
+
+    def changed(self, **fields: Any) -> Manifest:
+        """As this release writes it."""
+        return self.model_copy(update={"format": FORMAT, "hcsoinn": __version__, **fields})
+
+    @property
+    def holds_images(self) -> bool:
+        return any(name.startswith("images") for name in self.parts)
 
 
 class Saved(NamedTuple):
@@ -83,7 +99,18 @@ def read_manifest(folder: Path) -> Manifest:
         raise damaged(path, f"{fault['loc'][0]}: {fault['msg']}") from None
     except (ValueError, KeyError, TypeError, RecursionError) as error:
         raise UserError(f"{path}: not a model of hcsoinn, or a damaged one ({first_line(error)})") from None
-    raise UserError(f"{path}: written in format {version} by a newer hcsoinn; this one reads format {FORMAT}")
+    raise UserError(f"{path}: written in format {version} by a newer hcsoinn; this one reads up to format {FORMAT}")
+
+
+def check_unchanged(folder: Path, manifest: Manifest | None) -> None:
+    """Refuse to write over a model that is not the one that was read. None stands for a folder that had no model."""
+    if not holds_model(folder):
+        if manifest is not None:
+            raise UserError(f"{folder}: the model that was loaded from there is gone")
+    elif not read_manifest(folder).is_same_model(manifest):
+        raise UserError(
+            f"{folder}: another process has just changed the model; run this again, in Python after reload()"
+        )
 
 
 def read(folder: Path) -> Saved:
@@ -98,9 +125,10 @@ def read(folder: Path) -> Saved:
 
 
 @contextmanager
-def saving(folder: Path) -> Iterator[None]:
+def saving(folder: Path, previous: Manifest | None) -> Iterator[None]:
     """Write parts and then the manifest in here, holding the folder's lock. What is left over is removed at the end."""
-    if not holds_model(folder):
+    check_unchanged(folder, previous)
+    if previous is None:
         check_vacant(folder)
         (folder / UNFINISHED).touch()
     try:
@@ -109,10 +137,12 @@ def saving(folder: Path) -> Iterator[None]:
         _tidy(folder)
 
 
-def write_manifest(folder: Path, manifest: Manifest) -> None:
-    path = folder / MANIFEST
+def write_manifest(folder: Path, manifest: Manifest) -> Manifest:
+    """Give it back as a reader will see it."""
+    path, text = folder / MANIFEST, json.dumps(manifest.model_dump(), indent=1)
     with replacing(path) if path.exists() else drafting(folder / UNFINISHED, path) as file:
-        file.write(json.dumps(manifest.model_dump(), indent=1).encode())
+        file.write(text.encode())
+    return Manifest.model_validate(json.loads(text))
 
 
 def _tidy(folder: Path) -> None:
