@@ -63,6 +63,7 @@ def rescore(argv: list[str]) -> None:
     parser = Parser.of(rescore)
     parser.add_argument("run", type=Path, metavar="RUN_DIR", help="the --output of a run")
     parser.add_argument("--output", type=Path, required=True, metavar="DIR", help="where the results go")
+    parser.add_argument("--force", action="store_true", help="replace the results of another rescoring")
     parser.add_settings_options()
     parser.add_device_option()
     args = parser.parse_args(argv)
@@ -76,7 +77,7 @@ def rescore(argv: list[str]) -> None:
     from hcsoinn.utils.machine import Machine
 
     with Machine.choose(None, args.device).in_use() as machine:
-        rescoring.rescore(args.run, args.output, keys, machine)
+        rescoring.rescore(args.run, args.output, keys, machine, args.force)
 
 
 def check(argv: list[str]) -> int:

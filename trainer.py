@@ -13,7 +13,7 @@ from hcsoinn.models.engine.callbacks import Callback, Logger
 from hcsoinn.models.engine.checkpoints import Checkpoints
 from hcsoinn.models.engine.recorder import Recorder, plan_record
 from hcsoinn.models.engine.registry import code_digests, make_settings
-from hcsoinn.models.engine.rescore import rebuild_stateless_heads
+from hcsoinn.models.engine.rescore import rebuild_heads
 from hcsoinn.models.engine.settings import Settings
 from hcsoinn.models.saved.saver import Saver
 from hcsoinn.models.saved.state import ModelState
@@ -82,6 +82,8 @@ class Experiment:
             settings = self.settings if force else self._under(on_rank0(partial(_defaults_version, folder)))
             if kept := self.request.today.differences(self.describe(settings)):
                 log.info(f"{output} keeps the defaults that it was made with, for {first_few(kept)}.")
+            if not force and (stored := on_rank0(folder.description)) and stored.lacks_code_digest:
+                self._adopt_code(folder)
             if not force and on_rank0(folder.is_finished):
                 log.info(f"Seed {seed} has already finished; --force runs it again.")
             else:
@@ -102,6 +104,11 @@ class Experiment:
         if resume and (notice := self.request.stopped_neighbour(root)):
             log.info(notice)
         return self.request.default_output(root)
+
+    def _adopt_code(self, folder: RunFolder) -> None:
+        if code_digest := self.digests.get("model_name"):
+            log.warning(f"{folder.path} kept no digest of your method. If you have edited it since, add --force.")
+            folder.adopt_code(code_digest)
 
     def _under(self, version: int | None) -> Settings:
         """The settings that the config's keys give under an earlier version of the defaults."""
@@ -145,7 +152,7 @@ class Run:
             # Again, now that nobody else writes.
             on_rank0(partial(experiment.request.check, folder.path.parent, self.settings.seed, force))
             if force:
-                folder.clear()
+                folder.make_way()
             if on_rank0(folder.is_finished):
                 return
             if not resume and on_rank0(folder.description):
@@ -177,10 +184,14 @@ class Run:
 
     def _restore(self, saved: model_folder.Saved) -> None:
         pipeline, so_far = self.pipeline, saved.manifest.run or {}
+        heads, edited = pipeline.heads, so_far["digests"].get("heads") != self.experiment.digests.get("heads")
+        pipeline.heads = {name: head for name, head in heads.items() if head.has_state and not edited}
         self.model.restore(saved)
-        rebuild_stateless_heads(pipeline, self.settings, self.folder)
         log.info(f"Resuming after task {len(self.source.tasks)} of {len(self.tasks)}")
         pipeline.histories |= {name: History(**history) for name, history in so_far["histories"].items()}
+        if names := [name for name in heads if name not in pipeline.heads]:
+            rebuild_heads(pipeline, names, self.settings, self.folder)
+            pipeline.heads = {name: pipeline.heads[name] for name in heads}
         pipeline.clock.seconds |= so_far["seconds"]
         self.precisions = list(dict.fromkeys(so_far["precisions"] + self.precisions))  # the hardware may have changed
 

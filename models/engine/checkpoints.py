@@ -8,6 +8,7 @@ import time
 from functools import partial
 from itertools import count
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor, nn
@@ -17,6 +18,9 @@ from hcsoinn.utils.errors import UserError
 from hcsoinn.utils.storage.files import replacing
 from hcsoinn.utils.storage.parts import encode, read_state
 from hcsoinn.utils.storage.state import State
+
+if TYPE_CHECKING:
+    from hcsoinn.models.base import Learner
 
 SLOW_SAVE = 0.5  # seconds. After a slower save, epochs go unsaved until training has taken TRAINING_PER_SAVE times it
 TRAINING_PER_SAVE = 20
@@ -28,7 +32,7 @@ class Checkpoints:
     def __init__(self, folder: Path, task: int) -> None:
         self.paths = (folder / f"task{task}-phase{phase}.safetensors" for phase in count())
 
-    def next_phase(self, learner: nn.Module, trained: list[nn.Parameter], optimizer: torch.optim.Optimizer) -> Phase:
+    def next_phase(self, learner: Learner, trained: list[nn.Parameter], optimizer: torch.optim.Optimizer) -> Phase:
         return Phase(next(self.paths), learner, trained, optimizer)
 
 
@@ -36,18 +40,20 @@ class Phase:
     """One call of the training loop. `epochs` is how many of them an earlier process finished."""
 
     def __init__(
-        self, path: Path, learner: nn.Module, trained: list[nn.Parameter], optimizer: torch.optim.Optimizer
+        self, path: Path, learner: Learner, trained: list[nn.Parameter], optimizer: torch.optim.Optimizer
     ) -> None:
         self.path, self.learner, self.trained, self.optimizer = path, learner, trained, optimizer
         self.device = trained[0].device
-        own = set(trained)
-        self.others = {name: (each, each._version) for name, each in learner.named_parameters() if each not in own}
+        own = {*trained, *learner.backbone.parameters()}
+        self.others = {name: (each, _checksum(each)) for name, each in learner.named_parameters() if each not in own}
         self.saved: State = distributed.on_rank0(lambda: read_state(path) if path.exists() else {})
         self.epochs: int = self.saved.get("epochs", 0)
         self.due = 0.0  # when the next save is worth its time
 
     def save(self, epochs: int, last: bool) -> None:
-        distributed.on_rank0(partial(self._write, epochs, last))
+        on_gpu = torch.cuda.get_rng_state(self.device) if self.device.type == "cuda" else None
+        random = list(distributed.all_gather([(torch.get_rng_state(), on_gpu)], torch.device("cpu")))
+        distributed.on_rank0(partial(self._write, epochs, last, random))
 
     @torch.no_grad()
     def restore(self) -> None:
@@ -63,30 +69,33 @@ class Phase:
             setattr(self.learner.get_submodule(owner), attribute, values.to(self.device, copy=True))
         moments = {int(index): _copied(own) for index, own in saved["optimizer"].items()}
         self.optimizer.load_state_dict(self.optimizer.state_dict() | {"state": moments})
-        torch.set_rng_state(saved["random"]["cpu"].clone())
-        if self.device.type == "cuda" and "cuda" in saved["random"]:
-            torch.cuda.set_rng_state(saved["random"]["cuda"].clone(), self.device)
+        on_cpu, on_gpu = saved["random"][distributed.rank() % len(saved["random"])]
+        torch.set_rng_state(on_cpu.clone())
+        if self.device.type == "cuda" and on_gpu is not None:
+            torch.cuda.set_rng_state(on_gpu.clone(), self.device)
 
-    def _write(self, epochs: int, last: bool) -> None:
+    def _write(self, epochs: int, last: bool, random: list[tuple]) -> None:
         if (start := time.monotonic()) < self.due and not last:
             return
-        random = {"cpu": torch.get_rng_state()}
-        if self.device.type == "cuda":
-            random["cuda"] = torch.cuda.get_rng_state(self.device)
         state = {
             "epochs": epochs,
             "trained": self.trained,
             # What the objective has changed in place, such as a moving average.
-            "others": {name: each for name, (each, version) in self.others.items() if each._version != version},
+            "others": {name: each for name, (each, start) in self.others.items() if _checksum(each) != start},
             "buffers": {name: each for name, each in self.learner.named_buffers() if not name.startswith("backbone.")},
             "optimizer": {} if last else {str(i): own for i, own in self.optimizer.state_dict()["state"].items()},
-            "random": random,
+            "random": random,  # of each process
         }
         self.path.parent.mkdir(exist_ok=True)
         with replacing(self.path) as file:
             file.write(encode(state))
         if (seconds := time.monotonic() - start) > SLOW_SAVE:
             self.due = time.monotonic() + TRAINING_PER_SAVE * seconds
+
+
+def _checksum(parameter: Tensor) -> float:
+    """By value, as PyTorch does not count a change that is made through `.data`."""
+    return parameter.detach().sum(dtype=torch.float64).item()
 
 
 def _copied(state: State) -> State:

@@ -1,6 +1,6 @@
 """A learner as a feature source."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import cache
 from typing import TYPE_CHECKING
 
@@ -16,6 +16,7 @@ from hcsoinn.models.heads.subspaces import Subspaces
 from hcsoinn.models.task import Task
 from hcsoinn.models.training import Diverged
 from hcsoinn.utils.data.tasks import TaskData, task_of
+from hcsoinn.utils.errors import UserError
 from hcsoinn.utils.machine import Stopwatch
 from hcsoinn.utils.report.log import log
 from hcsoinn.utils.storage.state import State
@@ -47,7 +48,13 @@ class LiveSource(FeatureSource):
             # A stream of random numbers for each task, so nothing between two tasks can shift it.
             torch.manual_seed(int(np.random.SeedSequence([self.seed, index]).generate_state(1)[0]))
             self.grow(task.classes)
-            self.versions.update(learner.fit(self._task(index, ids, self.checkpoints and self.checkpoints(index))))
+            changed = learner.fit(self._task(index, ids, self.checkpoints and self.checkpoints(index)))
+            if not isinstance(changed, Iterable) or not set(changed := list(changed)) <= set(self.segments):
+                fault = (
+                    f"`fit` must return the segments that it changed, such as self.segments or [], and not {changed}"
+                )
+                raise UserError(f"{learner.settings.model_name}: {fault}")
+            self.versions.update(changed)
         with self.clock("embed training images"):
             wanted = ids if will_read or learner.remembers else ids[:4]  # a few show whether the weights are sound
             if not self.features(wanted, self.space(index)).isfinite().all():

@@ -21,7 +21,7 @@ from hcsoinn.utils.storage.parts import read_part
 from hcsoinn.utils.storage.run_folder import RECORD_MANIFEST, read_json
 from hcsoinn.utils.storage.state import State, as_array
 
-MANIFEST_PARTS = ("every_image", "width", "own_heads", "spaces", "data", "tasks")
+MANIFEST_PARTS = ("every_image", "seed", "width", "own_heads", "spaces", "data", "tasks")
 
 
 def feature_table(split: str, segment: int, version: int) -> str:
@@ -63,7 +63,7 @@ class RecordSource(FeatureSource):
         self.folder, self.device, self.clock = folder, device, Stopwatch(device)
         self.manifest = manifest = read_json(folder / RECORD_MANIFEST, "record", MANIFEST_PARTS)
         self.width, self.n_tasks, self.own_heads = manifest.width, len(manifest.tasks), manifest.own_heads
-        self.tasks, self.versions = [], Counter()
+        self.seed, self.tasks, self.versions = manifest.seed, [], Counter()
         self.data = read_file(folder, manifest.data)
         self.image_bytes = {int(id_): size for id_, size in manifest.get("image_bytes", {}).items()}
         self.tables: dict[str, Table] = defaultdict(Table)

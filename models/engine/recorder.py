@@ -45,6 +45,8 @@ class Recorder(Callback):
         self.manifest, earlier = distributed.on_rank0(self._open)
         for table, ids in earlier:
             self.held[table][ids] = True
+        if self.manifest["tasks"]:  # a restored learner counts its changes from zero
+            self.source.versions.update(dict(enumerate(self.manifest["tasks"][-1]["versions"])))
         self.source.recorder, self.source.train.keeps_frozen = self, every_image
 
     def add_features(self, split: str, ids: np.ndarray, segments: Sequence[int], features: Tensor) -> None:
@@ -129,6 +131,7 @@ class Recorder(Callback):
         spaces = map(source.space, range(source.n_tasks))
         manifest = {
             "every_image": self.every_image,
+            "seed": source.seed,
             "width": source.width,
             "own_heads": source.own_heads,
             "spaces": [[space.start, space.stop] for space in spaces],

@@ -1,7 +1,7 @@
 """Every method by name, and the way from a config's keys to its settings, which does not wait for torch."""
 
 import ast
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
@@ -119,7 +119,11 @@ def code_digests(config: Mapping[str, Any]) -> dict[str, str]:
     files = {key: [*map(Path, paths)] for key, paths in code.named_files(config).items()}
     if own := unlisted_files().get(config.get("model_name", "")):
         files["model_name"] = [own]
-    return {key: digest([*_sources(paths, set())]) for key, paths in files.items()}
+    digests = {}
+    for key, paths in files.items():
+        sources = [each for path in paths for each in code.with_imports([path], path.parent, _unlisted_modules)]
+        digests[key] = digest([ast.unparse(code.parse(each)) for each in sources])
+    return digests
 
 
 def _learner_of(name: str) -> type[Learner]:
@@ -136,28 +140,14 @@ def _learner_of(name: str) -> type[Learner]:
     return _learner_of(wrapped)
 
 
-def _sources(paths: list[Path], seen: set[Path]) -> Iterator[str]:
-    """The code of these files, and that of the user's other files which they import."""
-    for path in paths:
-        if path not in seen:
-            seen.add(path)
-            tree = code.parse(path)
-            yield ast.unparse(tree)
-            yield from _sources([file for name in code.imported_names(tree) for file in _user_files(name, path)], seen)
-
-
-def _user_files(module: str, importer: Path) -> list[Path]:
-    """The user's file that an import means, if any: one beside the importing file, or an unlisted one in models/."""
-    parts = module.split(".")
-    if module.startswith(f"{models.__name__}."):
-        if parts[-1] not in unlisted_files():
-            return []
-        files = [unlisted_files()[parts[-1]].parent.joinpath(*parts[2:]).with_suffix(".py")]
-    elif parts[0] == "hcsoinn":
+def _unlisted_modules(name: str) -> list[Path]:
+    """The user's files in models/ that a name such as `hcsoinn.models.mine.Settings` imports."""
+    parts = name.split(".")
+    if parts[1:2] != ["models"]:
         return []
-    else:
-        files = [importer.parent.joinpath(*parts).with_suffix(".py"), importer.parent.joinpath(*parts, "__init__.py")]
-    return [file for file in files if file.is_file()]
+    within = parts[3:4] if parts[2:3] == ["recipes"] else parts[2:3]
+    files = [unlisted_files()[stem] for stem in within if stem in unlisted_files()]
+    return [each for file in files for each in (file, file.parent / "recipes" / file.name)]
 
 
 def _import(home: str) -> ModuleType:

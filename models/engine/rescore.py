@@ -29,6 +29,8 @@ class Rescoring:
 
     def __init__(self, run: RunFolder, keys: Mapping[str, Any]) -> None:
         self.run, self.original = run, run.read()
+        if run.is_rescored():
+            raise UserError(f"{run.path} holds the results of rescore; give the output of the run that trained")
         if not run.recorded():
             raise UserError(f"{run.path} has no record; run it again with --set record=true")
         config = stored_config(self.original.config)
@@ -74,24 +76,27 @@ def finished_seeds(run_dir: Path) -> list[RunFolder]:
     raise UserError(f"{run_dir} holds no finished run; give the folder that holds seed_<n>/results.json")
 
 
-def rescore(run_dir: Path, output: Path, keys: Mapping[str, Any], machine: Machine) -> list[EasyDict]:
-    """The results of each seed. They are always computed afresh, and replace only those of the same rescoring."""
+def rescore(
+    run_dir: Path, output: Path, keys: Mapping[str, Any], machine: Machine, force: bool = False
+) -> list[EasyDict]:
+    """The results of each seed. They replace those of the same rescoring, or with `force` those of any."""
     jobs = [Rescoring(run, keys) for run in finished_seeds(run_dir)]
     if jobs[0].ignored:
         log.info(f"These keys have no effect: {', '.join(jobs[0].ignored)}")
     if output.is_file():
         raise UserError(f"{output} is a file; the output of rescore is a folder")
+    names = [f"seed_{job.original.config.seed[0]}" for job in jobs]
     for folder in RunFolder.all_in(output):
-        _check_replaceable(folder, jobs[0].description)
+        _check_replaceable(folder, jobs[0].description, force and folder.path.name in names)
     runs = []
-    for job in jobs:
-        folder = RunFolder(output / f"seed_{job.original.config.seed[0]}")
+    for job, name in zip(jobs, names, strict=True):
+        folder = RunFolder(output / name)
         log.info(f"Rescoring {job.run.path}")
         with TemporaryDirectory() as scratch:  # nothing reaches the output unless every head could be scored
             with logging_to(lines := Path(scratch, "run.log")):
                 results = job.results(machine)
             with folder.held():
-                _check_replaceable(folder, job.description)  # again, now that nobody else writes
+                _check_replaceable(folder, job.description, force)  # again, now that nobody else writes
                 shutil.copyfile(lines, folder.log)
                 folder.finish(results)
         runs.append(folder.read())
@@ -99,24 +104,24 @@ def rescore(run_dir: Path, output: Path, keys: Mapping[str, Any], machine: Machi
     return runs
 
 
-def rebuild_stateless_heads(pipeline: Pipeline, settings: HeadSettings, run: RunFolder) -> None:
-    """In a resumed run, bring the heads that save no state up to the source's task, by replaying the record."""
-    if not (names := [name for name, head in pipeline.heads.items() if not head.has_state]):
-        return
+def rebuild_heads(pipeline: Pipeline, names: list[str], settings: HeadSettings, run: RunFolder) -> None:
+    """Give a resumed run the heads that have no state, or whose code has changed, by replaying its record."""
     if not run.recorded():
         raise UserError(f"{run.path} cannot go on: it has no record, and {names[0]} has no state and restore")
     replay = Pipeline(RecordSource(run.record, pipeline.source.device), settings)
     replay.heads = {name: replay.heads[name] for name in names}
-    for task in replay.source.task_data()[: len(pipeline.source.tasks)]:
-        replay.learn(task)
-    for name, head in replay.heads.items():
-        head.source, pipeline.heads[name] = pipeline.source, head
+    replay.run(replay.source.task_data()[: len(pipeline.source.tasks)])
+    for head in replay.heads.values():
+        head.source = pipeline.source
+    pipeline.heads |= replay.heads
+    pipeline.histories |= replay.histories
 
 
-def _check_replaceable(folder: RunFolder, ours: Description) -> None:
+def _check_replaceable(folder: RunFolder, ours: Description, force: bool) -> None:
     if (stored := folder.description()) is None:
         return
-    if not (folder.is_finished() and folder.read().get("rescored")):
+    if not folder.is_rescored():
         raise UserError(f"{folder.path} holds a run that trained; give rescore an --output of its own")
-    if keys := ours.differences(stored, ignored=CODE):
-        raise UserError(f"{folder.path.parent} holds another experiment, which differs in {first_few(keys)}")
+    if not force and (keys := ours.differences(stored, ignored=CODE)):
+        fault = f"holds another rescoring, which differs in {first_few(keys)}"
+        raise UserError(f"{folder.path.parent} {fault}; add --force to replace it")

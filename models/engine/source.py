@@ -31,6 +31,7 @@ class FeatureSource(ABC):
 
     device: torch.device
     clock: Stopwatch
+    seed: int  # of the run
     width: int  # of a segment
     n_tasks: int  # as planned
     own_heads: list[str]  # the names of the method's own classifiers, the main one first

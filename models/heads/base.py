@@ -40,7 +40,7 @@ class Removal(NamedTuple):
 def make_heads(source: FeatureSource, settings: HeadSettings) -> dict[str, Head]:
     """The heads that a config asks for, under the names that they have in the results."""
     shared = Shared()
-    for spec in settings.head_specs(source.own_heads[1:]):
+    for spec in settings.head_specs(source.own_heads):
         module, _, name = spec.kind.home.partition(".")
         shared.heads[spec.name] = getattr(import_module(f"{__package__}.{module}"), name)(source, spec, shared)
     return shared.heads

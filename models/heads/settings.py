@@ -103,9 +103,9 @@ class HeadSettings(Schema):
         """The name of the method's own classifier in the results, if it is scored."""
         return "FC" if self.eval_fc else None
 
-    def head_specs(self, other_classifiers: Sequence[str] = ()) -> list[HeadSpec]:
-        """The heads to score, for a method that has these classifiers of its own beside the first."""
-        return [self._spec(item) for item in self.heads or self._switched_on(other_classifiers)]
+    def head_specs(self, own_heads: Sequence[str] = ("FC",)) -> list[HeadSpec]:
+        """The heads to score, for a method that has these classifiers of its own, the main one first."""
+        return [self._spec(item) for item in self.heads or self._switched_on(own_heads)]
 
     def head_caveats(self) -> list[str]:
         late = [spec for spec in self.head_specs() if "late_nodes" in spec.kind.options]
@@ -113,7 +113,7 @@ class HeadSettings(Schema):
             return ["hcsoinn_late_nodes: each task's own classes were scored without their nodes"]
         return []
 
-    def _switched_on(self, other_classifiers: Sequence[str]) -> list[Any]:
+    def _switched_on(self, own_heads: Sequence[str]) -> list[Any]:
         paper, whitened = self.use_hc_soinn and self.use_paper_head, self.use_hc_soinn and self.use_whitening
         switches = {
             "NCM": self.use_ncm,
@@ -125,8 +125,8 @@ class HeadSettings(Schema):
             "KNN": self.use_knn,
             "KNN-upperbound": self.knn_upperbound,
         }
-        others = [{"type": "FC", "of": name, "name": name} for name in other_classifiers]
-        own = [self.own_head, *others] if self.own_head else []
+        others = [{"type": "FC", "of": name, "name": name} for name in own_heads[1:]]
+        own = [own_heads[0], *others] if self.own_head or own_heads[0] == "KAC" else []  # KAC is always scored
         return [*own, *(name for name, on in switches.items() if on), *dict.fromkeys(self.rivals)]
 
     def _spec(self, item: str | dict[str, Any]) -> HeadSpec:
@@ -215,6 +215,8 @@ def _checked_type(name: str) -> str:
     if is_python_file(name):
         return existing_file(name)
     spelled = {known.lower(): known for known in HEADS}
+    if "," in name:
+        raise ValueError(f"""{name!r} is no head; write a list as JSON, as in --set 'heads=["NCM", "SLDA"]'""")
     if name.lower() not in spelled:
         hint = suggest(name.upper(), HEADS) or f"; choose from {', '.join(HEADS)}, or give the path of a .py file"
         raise ValueError(f"no head is called {name!r}{hint}")

@@ -37,7 +37,7 @@ class UserHead(PerSpaceHead[Any]):
         self.before: dict[range, tuple[Tensor, list[int]]] = {}  # a space's features and versions before training
 
     def make(self) -> Any:
-        head = self._call(partial(self.head_class, **self.spec.options), 0)
+        head = self._call(partial(self.head_class, **self.spec.options), task=0)
         return head.to(self.source.device) if isinstance(head, nn.Module) else head
 
     def prepare(self, ids: np.ndarray) -> None:
@@ -48,16 +48,14 @@ class UserHead(PerSpaceHead[Any]):
         for space, (before, versions) in self.before.items():
             if versions != self._versions(space):
                 after, labels = self._embed(ids, space), self.labels(ids) - self._classes(space).start
-                self._call(self.classifiers[space].transport, len(self.source.tasks), before, after, labels)
+                self._call(self.classifiers[space].transport, before, after, labels)
         self.before = {}
 
     def fit(self, space: range, features: Tensor, labels: Tensor) -> None:
-        self._call(
-            self.classifiers[space].partial_fit, len(self.source.tasks), features, labels - self._classes(space).start
-        )
+        self._call(self.classifiers[space].partial_fit, features, labels - self._classes(space).start)
 
     def space_scores(self, space: range, features: Tensor) -> Tensor:
-        scores = torch.as_tensor(self.classifiers[space].class_scores(in_space(features, space).clone()))
+        scores = torch.as_tensor(self._call(self.classifiers[space].class_scores, in_space(features, space)))
         expected = [len(features), len(self._classes(space))]
         if list(scores.shape) != expected:
             raise UserError(f"{self.spec.type}: class_scores gave the shape {list(scores.shape)}, and not {expected}")
@@ -77,11 +75,11 @@ class UserHead(PerSpaceHead[Any]):
             facts["nodes"] = [count for part in self.classifiers.values() for count in as_array(part.n_nodes_).tolist()]
         return facts
 
-    def _call(self, method: Any, seed: int, *tensors: Tensor) -> Any:
+    def _call(self, method: Any, *tensors: Tensor, task: int | None = None) -> Any:
         """The head may train by gradient. It has random numbers of its own, so a rescore repeats them."""
         device = self.source.device
         with torch.enable_grad(), torch.random.fork_rng(devices=[device] if device.type == "cuda" else []):
-            torch.manual_seed(seed)
+            torch.manual_seed(self.source.seed * 100_003 + (len(self.source.tasks) if task is None else task))
             return method(*(tensor.clone() for tensor in tensors))
 
     def _classes(self, space: range) -> range:

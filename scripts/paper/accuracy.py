@@ -1,4 +1,4 @@
-"""The tables that need nothing but ordinary runs. They share them with each other, and with `main.py`."""
+"""The tables that need nothing but ordinary runs. They share those runs with each other."""
 
 from collections.abc import Sequence
 from statistics import mean

@@ -108,7 +108,9 @@ def recorded_seeds(run: Run, machine: Machine, data_root: Path, root: Path) -> l
         if all(seed.is_finished() for seed in seeds):
             print(f"Reading the record of {output}")
             return seeds
-    experiment.run(output := experiment.default_output(root))
+    output = experiment.default_output(root)
+    lost_record = any(experiment.request.differences(seed) == ["record"] for seed in RunFolder.all_in(output))
+    experiment.run(output, force=lost_record)
     return [RunFolder(output / f"seed_{seed}") for seed in run.settings.seed]
 
 

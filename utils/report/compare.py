@@ -15,7 +15,7 @@ from hcsoinn.utils.report.log import log
 from hcsoinn.utils.report.tables import Number, Table
 from hcsoinn.utils.storage import run_folder
 from hcsoinn.utils.storage.files import digest
-from hcsoinn.utils.storage.identity import Description, differences
+from hcsoinn.utils.storage.identity import HEAD_CODE, Description, differences
 
 
 def compare_runs(run_dirs: Sequence[Path], output: Path | None = None) -> None:
@@ -37,6 +37,7 @@ def find_results(run_dirs: Sequence[Path]) -> list[Path]:
     found: dict[Path, Path] = {}
     for folder in run_dirs:
         paths = [folder] if folder.is_file() else sorted(folder.rglob(run_folder.FILE))
+        paths = [path for path in paths if path.parent.name != run_folder.REPLACED or folder in (path, path.parent)]
         if not paths:
             fault = f"holds no finished run (no {run_folder.FILE})" if folder.exists() else "no such folder"
             raise UserError(f"{folder}: {fault}")
@@ -63,7 +64,9 @@ def titles(runs: Sequence[EasyDict]) -> list[str]:
     for name, own in zip(names, keys, strict=True):
         namesakes = [other for other_name, other in zip(names, keys, strict=True) if other_name == name]
         differing = dict.fromkeys(key for other in namesakes for key in differences(own, other))
-        telling = [key for key in differing if key.isidentifier()] or [*differing]  # a file's name before its digest
+        # The heads have a column of their own, and a digest says little beside a key that differs.
+        shown = [key for key in differing if key != "heads" and key != HEAD_CODE]
+        telling = [key for key in shown if key.isidentifier()] or [key for key in shown if key in own]
         title = ", ".join([name, *(f"{key}={_as_set(own.get(key))}" for key in telling)])
         found.append(f"{title} #{len(found) + 1}" if title in found else title)
     return found

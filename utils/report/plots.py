@@ -37,7 +37,7 @@ def save_figure(figure: Figure, path: Path) -> None:
 
 def describe(results: Mapping[str, Any]) -> str:
     config = results["config"]
-    title = f"{config['model_name']} on {Path(config['dataset']).name}"
+    title = f"{Path(config['model_name']).name} on {Path(config['dataset']).name}"
     return f"{title} (scaled down)" if results["scaled_down"] else title
 
 

@@ -9,7 +9,7 @@ from pathlib import Path
 from hcsoinn.utils.config.code import is_python_file
 from hcsoinn.utils.errors import UserError, first_few
 from hcsoinn.utils.storage.files import digest
-from hcsoinn.utils.storage.identity import CODE, Description
+from hcsoinn.utils.storage.identity import CODE, HEAD_CODE, Description
 from hcsoinn.utils.storage.run_folder import RunFolder
 
 REPLACEABLE = (*CODE, "record")  # a run that differs in these alone may be run again with --force
@@ -26,6 +26,10 @@ class Request:
         """What makes the run in a folder another experiment, or one whose record is not the one that is asked for."""
         if (stored := folder.description()) is None:
             return []
+        if folder.is_rescored():
+            raise UserError(f"{folder.path.parent} holds the results of rescore; give a run an --output of its own")
+        if not folder.is_finished() and folder.recorded():
+            ignored = [*ignored, HEAD_CODE]  # a head that was mended is rebuilt from the record
         keys = self.under(stored.defaults_version).differences(stored, ignored)
         wanted = self.today.config.get("record")
         if wanted in (True, "all") and folder.recorded() not in (wanted, "all"):
@@ -66,9 +70,16 @@ class Request:
         """Refuse a folder that holds another experiment, naming what differs."""
         if output.is_file():
             raise UserError(f"{output} is a file; the output of a run is a folder")
+        wanted = [RunFolder(output / f"seed_{seed}") for seed in seeds]
+        adds_seed = not all(folder.description() for folder in wanted)
         for folder in RunFolder.all_in(output):
-            keys = self.differences(folder)
+            keys, is_wanted = self.differences(folder), folder.path in [each.path for each in wanted]
+            if force and is_wanted and not folder.is_finished():
+                continue
             if others := [key for key in keys if key not in REPLACEABLE]:
                 raise UserError(f"{output} holds another experiment, which differs in {first_few(others)}")
-            if keys and not force and folder.path.name in [f"seed_{seed}" for seed in seeds]:
-                raise UserError(f"the run in {folder.path} differs in {first_few(keys)}; add --force to run it again")
+            if keys and not force and (is_wanted or (adds_seed and keys != ["record"])):
+                remedy = "add --force to run it again"
+                if keys == [HEAD_CODE]:
+                    remedy = f"use rescore, which does not train, or {remedy}"
+                raise UserError(f"the run in {folder.path} differs in {first_few(keys)}; {remedy}")

@@ -10,13 +10,14 @@ from easydict import EasyDict
 
 from hcsoinn.utils.distributed import on_rank0
 from hcsoinn.utils.errors import UserError
-from hcsoinn.utils.report.log import logging_to
+from hcsoinn.utils.report.log import log, logging_to
 from hcsoinn.utils.storage import model_folder
-from hcsoinn.utils.storage.files import claimed, replacing
+from hcsoinn.utils.storage.files import LOCK, claimed, replacing
 from hcsoinn.utils.storage.identity import Description
 
 FORMAT = 1
 FILE = "results.json"
+REPLACED = "replaced"  # holds a finished run while --force makes it again
 RECORD_MANIFEST = "record.json"
 PARTS = ("config", "digests", "data", "scaled_down", "notes", "heads")  # every results file has them
 
@@ -45,12 +46,14 @@ def read_results(path: Path) -> EasyDict:
 
 
 class RunFolder:
-    """`<output>/seed_<n>/`. The methods that only look, which are the first four, are for rank 0."""
+    """`<output>/seed_<n>/`. The methods that only look, which come before `held`, are for rank 0."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
         self.results, self.curves, self.log = path / FILE, path / "curves.png", path / "run.log"
         self.model, self.record, self.checkpoints = path / "model", path / "record", path / "checkpoints"
+        self.adopted_code = path / "code.json"  # of a run that kept no digest of its method's code
+        self.replaced = path / REPLACED
 
     @classmethod
     def all_in(cls, output: Path) -> list[RunFolder]:
@@ -63,14 +66,21 @@ class RunFolder:
         """Of the run that is here, finished or stopped. One that stopped before it saved anything does not count."""
         if self.is_finished():
             fields = read_results(self.results)
+            config, digests = fields.config, fields.digests
         elif model_folder.holds_model(self.model):
             manifest = self._own_model()
-            return Description(manifest.config, (manifest.run or {})["digests"])
+            config, digests = manifest.config, (manifest.run or {})["digests"]
         elif any(self.checkpoints.glob("*.safetensors")):
             fields = read_json(self.checkpoints / "run.json", "description of a run", ("config", "digests"))
+            config, digests = fields.config, fields.digests
         else:
             return None
-        return Description(fields.config, fields.digests)
+        if self.adopted_code.exists():
+            digests = read_json(self.adopted_code, "file of digests", ("digests",)).digests | digests
+        return Description(config, digests)
+
+    def is_rescored(self) -> bool:
+        return self.is_finished() and "rescored" in read_results(self.results)
 
     def recorded(self) -> bool | str:
         """What its record holds, as a value of the key `record`."""
@@ -115,26 +125,45 @@ class RunFolder:
             plot_curves(results, self.curves)
             write_json(self.results, results)
             _remove(self.checkpoints, "*.safetensors*", "run.json")
-            with suppress(OSError):  # it is not there, or holds someone's files
-                self.checkpoints.rmdir()
+            (old := RunFolder(self.replaced))._delete()
+            _remove(old.model, LOCK)
+            for folder in (self.checkpoints, old.model, old.record, old.path):
+                with suppress(OSError):  # it is not there, or holds someone's files
+                    folder.rmdir()
 
         on_rank0(write)
 
     def read(self) -> EasyDict:
         return on_rank0(lambda: read_results(self.results))
 
-    def clear(self) -> None:
-        """Remove the run that is here, to make way for a new one. Any other files stay."""
+    def adopt_code(self, code_digest: str) -> None:
+        """Take a user's method as it is now for that of the run here, so that a later edit shows."""
+        on_rank0(lambda: write_json(self.adopted_code, {"digests": {"model_name": code_digest}}))
 
-        def remove() -> None:
+    def make_way(self) -> None:
+        """Clear the folder for a new run. A finished one is moved aside, and goes only when the new one has finished."""
+
+        def clear() -> None:
             if model_folder.holds_model(self.model):
                 self._own_model()
-            _remove(self.record, RECORD_MANIFEST, "*.safetensors*")
-            _remove(self.checkpoints, "*.safetensors*")
-            model_folder.remove(self.model)
-            _remove(self.path, self.curves.name, self.log.name, FILE)
+            if not self.is_finished():
+                self._delete()
+                return
+            RunFolder(self.replaced)._delete()
+            self.replaced.mkdir(exist_ok=True)
+            for path in (self.model, self.record, self.curves, self.log, self.adopted_code, self.results):
+                if path.exists():
+                    path.rename(self.replaced / path.name)
+            log.info(f"The finished run is kept in {self.replaced} until the new one has finished.")
 
-        on_rank0(remove)
+        on_rank0(clear)
+
+    def _delete(self) -> None:
+        """Remove the run's files. Any others stay."""
+        _remove(self.record, RECORD_MANIFEST, "*.safetensors*")
+        _remove(self.checkpoints, "run.json", "*.safetensors*")
+        model_folder.remove(self.model)
+        _remove(self.path, self.curves.name, self.log.name, self.adopted_code.name, FILE)
 
     def _own_model(self) -> model_folder.Manifest:
         manifest = model_folder.read_manifest(self.model)
