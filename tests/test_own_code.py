@@ -27,8 +27,6 @@ def files(cli, monkeypatch):
     for name, code in {"shared_adapter": METHOD, "euclidean": HEAD, "shifted": SHIFTED, "cosine": COSINE}.items():
         Path(f"{name}.py").write_text(code)
     monkeypatch.setattr(sys, "path", [*sys.path])
-    yield
-    sys.modules.pop("euclidean", None)
 
 
 def follow(commands, cli, keys):
@@ -70,7 +68,7 @@ def test_an_edit_is_never_answered_with_the_old_figures(config, cli, refusal, tm
 
     assert cli("rescore", "out", "--output=again", "--set=heads=euclidean.py")[0] == 0
     Path("euclidean.py").write_text(HEAD.replace("-torch.cdist", "+torch.cdist"))  # which shifted.py imports
-    assert "differs in the content of heads; add --force" in refusal(*command, "--output=out")
+    assert "differs in the content of heads; use rescore" in refusal(*command, "--output=out")
     assert outcome("again")["heads"]["euclidean"]["last"] > 80
     assert cli("rescore", "out", "--output=again", "--set=heads=euclidean.py")[0] == 0
     assert outcome("again")["heads"]["euclidean"]["last"] < 20
@@ -89,9 +87,9 @@ def test_a_file_that_a_run_names_is_run_only_if_the_user_names_it_too(config, cl
     assert model.predict(queries[-3:]) == ["class-005"] * 3
     for name in ("shared_adapter.py", *heads):
         Path(name).write_text("open('ran', 'w')")
-    with pytest.raises(UserError, match="give model_name again"):
+    with pytest.raises(UserError, match=r"--set model_name=.*--set .heads="):
         load("run/seed_1/model")
-    assert "give heads again" in refusal("rescore", "run", "--output=again")
+    assert "give them again" in refusal("rescore", "run", "--output=again")
     assert cli("rescore", "run", "--output=again", "--set=heads=NCM")[0] == cli("report", "run")[0] == 0
     assert not Path("ran").exists()
 
@@ -154,3 +152,62 @@ def test_a_head_that_does_not_fit_is_refused_in_one_line(code, options, words, c
     Path("broken.py").write_text(code)
     heads = json.dumps({"type": "broken.py", **options})
     assert words in refusal("--config", config("simplecil"), f"--set=heads={heads}")
+
+
+def test_each_head_has_the_packages_of_its_own_folder_and_their_edits_count(config, cli):
+    def write(version, sign):
+        Path(version, "utils").mkdir(parents=True, exist_ok=True)
+        Path(version, "utils/maths.py").write_text("from utils.constants import SIGN")
+        Path(version, "utils/constants.py").write_text(f"SIGN = {sign}")
+        Path(version, f"{version}.py").write_text(
+            "from utils.maths import SIGN\n" + HEAD.replace("-torch", "SIGN * torch")
+        )
+        Path(version, "utils/__init__.py").touch()
+
+    write("right", "-1")
+    write("wrong", "1")
+    command = ("--config", config("simplecil", heads=["right/right.py", "wrong/wrong.py"]))
+    assert "right 100.00, wrong 0.00" in cli(*command)[1]
+    write("wrong", "-1.0")
+    assert "right 100.00, wrong 100.00" in cli(*command)[1]
+
+
+def test_a_run_goes_on_after_its_head_is_mended(config, cli):
+    command = ("--config", config("coda_prompt", heads=["NCM", "euclidean.py"]), "--resume")
+    Path("euclidean.py").write_text(HEAD.replace("-torch.cdist", "1 / (len(self.means) - 6) * -torch.cdist"))
+    with pytest.raises(ZeroDivisionError):
+        cli(*command, "--output=broken")
+    Path("euclidean.py").write_text(HEAD)
+    assert cli(*command, "--output=broken")[1].count("Learning on") == 1
+    assert cli(*command, "--output=whole")[0] == 0
+    assert outcome("broken") == outcome("whole")
+
+
+def test_a_head_that_draws_random_numbers_rescores_alike(config, cli):
+    Path("noisy.py").write_text(HEAD.replace("-torch.cdist(features,", "-torch.cdist(torch.randn_like(features),"))
+    assert cli("--config", config("simplecil", heads=["noisy.py"], seed=[1, 2], shuffle=False), "--output=run")[0] == 0
+    assert cli("rescore", "run", "--output=again", "--set=heads=noisy.py")[0] == 0
+    other_seed = json.loads(Path("run/seed_2/results.json").read_text())
+    assert outcome("again")["heads"] == outcome("run")["heads"] != other_seed["heads"]
+
+
+def test_a_forced_run_that_fails_leaves_the_finished_one(config, cli, refusal):
+    command = ("--config", config("shared_adapter.py"), "--output=out")
+    assert cli(*command)[0] == 0
+    finished = Path("out/seed_1/results.json").read_bytes()
+    Path("shared_adapter.py").write_text(METHOD.replace("return self.segments", "pass"))
+    assert "`fit` must return the segments" in refusal(*command, "--force")
+    assert Path("out/seed_1/replaced/results.json").read_bytes() == finished
+    Path("shared_adapter.py").write_text(METHOD)
+    assert cli(*command, "--force")[0] == 0
+    assert not Path("out/seed_1/replaced").exists()
+
+
+def test_a_moving_average_is_resumed_and_a_users_key_always_counts(config, cli, small):
+    start, objective = "\n\n    def grow", "-> Step:\n"
+    code = METHOD.replace(start, f"\n        self.mean = nn.Parameter(self.adapters[0].up.bias.data.clone()){start}")
+    code = code.replace(objective, f"{objective}            self.mean.data.lerp_(self.adapters[0].up.bias.data, 0.1)\n")
+    Path("average.py").write_text(code.replace("rank", "knn_rank"))
+    assert "lerp_" in code and cli("check", "average.py", *as_options(small))[0] == 0
+    for rank in (2, 3):
+        assert "Learning on" in cli("--config", config("average.py", knn_rank=rank))[1]

@@ -1,5 +1,6 @@
 """Methods that lie in models/ are found by their names."""
 
+import json
 import sys
 
 import pytest
@@ -23,6 +24,15 @@ def test_a_file_in_models_is_found_by_its_name_and_its_edits_count(cli, tiny, sm
     assert "already finished" in cli(*command)[1]
     (tmp_path / "shared_adapter.py").write_text(code + "\nUNUSED = 1\n")
     assert "Learning on" in cli(*command)[1]
+
+    assert cli(*command, "--output=old")[0] == 0
+    results = json.loads((path := tmp_path / "old/seed_1/results.json").read_text())
+    del results["config"]["defaults_version"], results["digests"]["model_name"]  # as the first release wrote it
+    results["config"] |= {"hcsoinn_refinement": "published", "hcsoinn_w_features": "mean_of_all"}
+    path.write_text(json.dumps(results))
+    assert "kept no digest of your method" in cli(*command, "--output=old")[1]
+    (tmp_path / "shared_adapter.py").write_text(code)
+    assert "differs in the content of model_name" in cli(*command, "--output=old")[2]
     for name in ("shared_adapter", "shared_hcsoinn"):
         del sys.modules[f"hcsoinn.models.{name}"]
 

@@ -81,7 +81,8 @@ def test_rescore_refuses_and_changes_nothing(config, cli, refusal, tmp_path):
     assert "did you mean 'hcsoinn_alpha'" in refusal("rescore", "run", "--output=x", "--set=hcsoinn_alhpa=1")
     assert "a run that trained" in refusal("rescore", "run", "--output=run")
     assert "differs in hcsoinn_alpha" in refusal("rescore", "run", "--output=again", "--set=hcsoinn_alpha=1")
-    assert "has no record" in refusal("rescore", "again", "--output=x")
+    assert "the run that trained" in refusal("rescore", "again", "--output=x")
+    assert "results of rescore" in refusal("--config=c.json", "--output=again")
     assert "no such folder" in refusal("rescore", "nowhere", "--output=x")
     assert "has no NME" in refusal("rescore", "run", "--output=x", "--set=heads=NME")
     assert contents(tmp_path) == before
@@ -136,6 +137,7 @@ def test_a_heads_options_default_to_the_configs_keys():
         ([{"type": "NCM", "name": "a\nb"}], "one line of text"),
         ([{"type": "NCM", "name": "items"}], "reserved"),
         (["Fusion", "HC-SOINN"], "list that head before it"),
+        ("NCM,SLDA", "write a list as JSON"),
         (["nowhere.py"], "nowhere.py is not a file"),
     ],
 )
@@ -148,3 +150,11 @@ def test_apers_segments_can_be_whitened_side_by_side(tiny, small, config, refusa
     stream = Stream(tiny | small, "aper_hcsoinn", hcsoinn_w_features="concat").learn(2)
     assert stream.pipeline.heads["HC-SOINN-W"].classifier.means_.shape == (5, 2 * stream.source.width)
     assert "grow in number" in refusal("--config", config("ease", hcsoinn_w_features="concat"))
+
+
+def test_a_kac_run_is_rescored_and_force_replaces_a_rescoring(config, cli):
+    assert cli("--config", config("coda_prompt", use_kac=True), "--output=run")[0] == 0
+    for options in ((), ("--set=hcsoinn_alpha=0.7", "--force")):
+        assert cli("rescore", "run", "--output=again", *options)[0] == 0
+    assert outcome("again")["config"]["hcsoinn_alpha"] == 0.7
+    assert outcome("again")["heads"]["KAC"] == outcome("run")["heads"]["KAC"]

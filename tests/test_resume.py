@@ -1,5 +1,6 @@
 """A stopped run goes on to the result of an unbroken one."""
 
+import json
 import shutil
 import signal
 
@@ -7,8 +8,8 @@ import numpy as np
 import pytest
 import torch
 
-from hcsoinn import load
 from hcsoinn.models.engine.checkpoints import Phase
+from hcsoinn.utils.storage import model_folder
 from tests import processes
 from tests.helpers import contents, is_tidy, outcome
 from tests.processes import start, starve, status_of
@@ -71,10 +72,12 @@ def test_an_unrelated_stopped_run_does_not_keep_another_from_starting(config, st
     assert "Resuming after task 2 of 3" in cli(*command, "--resume")[1]
 
 
-@pytest.mark.parametrize("epochs_saved", [1, 3, 5])
-def test_a_run_goes_on_after_its_last_finished_epoch(epochs_saved, config, cli, refusal, tmp_path, monkeypatch):
-    """In the first task, as its training ends, and in the middle of the second."""
-    command, saves, save = ("--config", config("ease", max_epochs=3, batch_size=5)), [], Phase.save
+@pytest.mark.parametrize(
+    ("name", "epochs_saved"), [("aper_adapter", 1), ("ease", 3), ("cllora", 5), ("coda_prompt", 8)]
+)
+def test_a_run_goes_on_after_its_last_finished_epoch(name, epochs_saved, config, cli, refusal, tmp_path, monkeypatch):
+    """In the first task, as its training ends, and in the middle of later ones, where the features have drifted."""
+    command, saves, save = ("--config", config(name, max_epochs=3, batch_size=5)), [], Phase.save
 
     def stopping(self, *arguments, **keys):
         save(self, *arguments, **keys)
@@ -88,11 +91,13 @@ def test_a_run_goes_on_after_its_last_finished_epoch(epochs_saved, config, cli, 
     assert "add --resume" in refusal(*command, "--output=broken")
     assert "differs in init_lr" in refusal(*command, "--output=broken", "--resume", "--set=init_lr=1")
     status, output, _ = cli(*command, "--output=broken", "--resume")
-    assert (status, output.count("=> Loss")) == (0, 9 - epochs_saved)
+    assert (status, output.count("=> Loss")) == (0, (3 if name == "aper_adapter" else 9) - epochs_saved)
     assert cli(*command, "--output=whole")[0] == cli("rescore", "broken", "--output=again")[0] == 0
     assert outcome("broken") == outcome("whole")
     assert outcome("again")["heads"] == outcome("whole")["heads"]
-    states = (load(f"{name}/seed_1/model")._state.pipeline.source.state() for name in ("broken", "whole"))
+    records = [json.loads((tmp_path / run / "seed_1/record/record.json").read_text()) for run in ("broken", "whole")]
+    assert [task["versions"] for task in records[0]["tasks"]] == [task["versions"] for task in records[1]["tasks"]]
+    states = (model_folder.read(tmp_path / run / "seed_1/model").parts["learner"] for run in ("broken", "whole"))
     torch.testing.assert_close(*states, atol=0, rtol=0)
     assert not (tmp_path / "broken/seed_1/checkpoints").exists()
 

@@ -141,7 +141,7 @@ class RunFolder:
         on_rank0(lambda: write_json(self.adopted_code, {"digests": {"model_name": code_digest}}))
 
     def make_way(self) -> None:
-        """Clear the folder for a new run. A finished one is moved aside, and goes only when the new one has finished."""
+        """Clear the folder for a new run. A finished one is moved aside until the new one has finished."""
 
         def clear() -> None:
             if model_folder.holds_model(self.model):
