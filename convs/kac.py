@@ -5,6 +5,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from hcsoinn.convs.linears import extended
+from hcsoinn.utils.chunks import row_chunks
 
 CHUNK = 512  # images scored at once, as φ is `num_grids` times as large as their features
 
@@ -29,8 +30,7 @@ class KAC(nn.Module):
         self.weight = extended(self.weight, self.std * torch.randn(n_classes, self.weight.shape[1]))
 
     def forward(self, features: Tensor) -> Tensor:
-        parts = [features] if torch.compiler.is_exporting() else features.split(CHUNK)  # a split fixes the batch size
-        return torch.cat([F.linear(self.bumps(part), self.weight) for part in parts])
+        return torch.cat([F.linear(self.bumps(part), self.weight) for part in row_chunks(features, CHUNK)])
 
     def bumps(self, features: Tensor) -> Tensor:
         """φ: [n, width] → [n, width · grids]"""

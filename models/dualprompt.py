@@ -52,7 +52,7 @@ class Learner(base.Learner):
     def prompted(self, batch: Batch, slot: int | None = None) -> tuple[Tensor, Tensor]:
         """Features [B, D], and how well each image matches its expert's key [B]."""
         hooks, match = self.experts(batch.frozen, slot, vote=self.settings.batchwise_prompt)
-        return self.backbone(batch.images, self.general(len(batch.images)) | hooks), match
+        return self.backbone(batch.images, self.general(batch.images.shape[0]) | hooks), match
 
     def embed(self, batch: Batch, segments: Sequence[int]) -> Tensor:
         return self.prompted(batch)[0][:, None]

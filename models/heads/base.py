@@ -92,6 +92,9 @@ class Head(ABC):
         """Those that it reads for an image of one task, once the network has been through the newest."""
         return self.source.space(task)
 
+    def prepare_export(self) -> None:  # noqa: B027
+        """Make `scores` plain tensor mathematics, which can be traced. The head must learn nothing afterwards."""
+
     def stored_images(self) -> set[int]:
         """The ids of the training images that the head will ask to have embedded again."""
         return set()

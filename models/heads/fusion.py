@@ -23,5 +23,8 @@ class FusionHead(Head):
         own = queries.own_scores(self.source.own_heads[0]) / settings.hc_soinn_fc_calib_temp
         return a * other.softmax(1) + b * own.softmax(1)
 
+    def prepare_export(self) -> None:
+        self.other.prepare_export()
+
     def stored_images(self) -> set[int]:
         return self.other.stored_images()

@@ -18,6 +18,7 @@ from hcsoinn.utils.errors import UserError
 from hcsoinn.utils.hcsoinn import HCSOINN
 from hcsoinn.utils.star import STAR
 from hcsoinn.utils.storage.state import State
+from hcsoinn.utils.topology.scoring import Scorer
 
 
 def make_classifier(settings: HeadSettings, whiten: bool = False) -> HCSOINN:
@@ -69,6 +70,7 @@ class TopologyHead(PerSpaceHead[HCSOINN]):
     def __init__(self, source: FeatureSource, spec: HeadSpec, shared: Shared) -> None:
         super().__init__(source, spec, shared)
         self.newest: NCM | None = None  # with hcsoinn_late_nodes, the means of the newest task's classes
+        self.scorers: dict[range, Scorer] = {}  # only in an export
 
     def make(self) -> HCSOINN:
         return make_classifier(self.settings)
@@ -95,7 +97,7 @@ class TopologyHead(PerSpaceHead[HCSOINN]):
     def space_scores(self, space: range, features: Tensor) -> Tensor:
         if subspaces := self.source.subspaces():
             return self._subspace_scores(subspaces, space, features)
-        return self.classifiers[space].class_scores(in_space(features, space))
+        return self.scorers.get(space, self.classifiers[space].class_scores)(in_space(features, space))
 
     def scores(self, queries: Queries) -> Tensor:
         scores = super().scores(queries)
@@ -104,6 +106,10 @@ class TopologyHead(PerSpaceHead[HCSOINN]):
             newest = mean_scores(self.newest, self.source, space, queries.features)
             scores[:, -newest.shape[1] :] = newest
         return scores
+
+    def prepare_export(self) -> None:
+        if not self.source.subspaces():
+            self.scorers = {space: part.scorer() for space, part in self.classifiers.items()}
 
     def state(self) -> State:
         return super().state() | ({} if self.newest is None else {"newest": self.newest.state()})

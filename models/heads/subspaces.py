@@ -24,7 +24,7 @@ class Subspaces(NamedTuple):
         """
         known, weights = space.stop, self.weights[labels]
         own, later = vectors.unflatten(1, (known, -1)), self.prototypes[:, known:]
-        if not self.separate:
+        if not self.separate or known == features.shape[1]:
             return self._similarity(features, torch.cat([own, later[labels]], dim=1), weights)
         classes, owners = labels.unique(return_inverse=True)  # the later terms are the same for a whole class
         shared = self._similarity(features[:, known:], later[classes], self.weights[classes, known:])

@@ -56,10 +56,10 @@ class UserHead(PerSpaceHead[Any]):
 
     def space_scores(self, space: range, features: Tensor) -> Tensor:
         scores = torch.as_tensor(self._call(self.classifiers[space].class_scores, in_space(features, space)))
-        expected = [len(features), len(self._classes(space))]
+        expected = [features.shape[0], len(self._classes(space))]
         if list(scores.shape) != expected:
             raise UserError(f"{self.spec.type}: class_scores gave the shape {list(scores.shape)}, and not {expected}")
-        if scores.isnan().any():
+        if not torch.compiler.is_exporting() and scores.isnan().any():
             raise UserError(f"{self.spec.type}: class_scores gave NaN")
         return scores.detach().to(features.device)
 

@@ -15,6 +15,7 @@ from hcsoinn.utils.herding import herd
 from hcsoinn.utils.storage.state import State, as_array
 from hcsoinn.utils.topology.inputs import rows_by_label
 from hcsoinn.utils.topology.metric import added_scatter, degrees_of_freedom
+from hcsoinn.utils.topology.scoring import Scorer
 
 
 class WhitenedHead(Head):
@@ -28,6 +29,7 @@ class WhitenedHead(Head):
     def __init__(self, source: FeatureSource, spec: HeadSpec, shared: Shared) -> None:
         super().__init__(source, spec, shared)
         self.classifier = make_classifier(self.settings, whiten=True)
+        self.scorer: Scorer | None = None  # only in an export
         self.anchors: dict[int, np.ndarray] = {}  # label → image ids
         self.before: Tensor | None = None  # the features of `_drift_samples`, from `prepare` until `follow`
         self.versions_before: dict[int, int] = {}
@@ -70,7 +72,8 @@ class WhitenedHead(Head):
         return getattr(self.classifier, "manifolds_", {}).values()
 
     def scores(self, queries: Queries) -> Tensor:
-        return self.classifier.class_scores(self.combine(queries.features[:, self.segments]))
+        class_scores = self.scorer or self.classifier.class_scores
+        return class_scores(self.combine(queries.features[:, self.segments]))
 
     def segments_read(self, task: int, newest: int) -> Sequence[int]:
         first = 0 if self.settings.hcsoinn_w_features == "mean_of_all" else self.source.space(0).start
@@ -83,6 +86,9 @@ class WhitenedHead(Head):
     def combine(self, features: Tensor) -> Tensor:
         """From [n, its segments, width] to the one vector that the classifier sees for each image."""
         return features.flatten(1) if self.concatenates else features.mean(dim=1)
+
+    def prepare_export(self) -> None:
+        self.scorer = self.classifier.scorer()
 
     def stored_images(self) -> set[int]:
         return {id_ for ids in self.anchors.values() for id_ in ids.tolist()}

@@ -37,19 +37,20 @@ class FeCAM(IncrementalClassifier):
         self.scatters = torch.stack([scatters[label] for label in self.means.classes.tolist()])
 
     def solve(self) -> list[Tensor]:
-        """The Cholesky factor of each class's correlation matrix."""
-        factors = []
+        """For each class, the inverse of the Cholesky factor of its correlation matrix."""
+        inverses = []
         for scatter in self.scatters:
             shrunk = scatter.clone()
             shrunk.diagonal().add_(float(scatter.diagonal().mean()) or 1)  # a class of one sample gets the identity
             deviations = shrunk.diagonal().sqrt()
-            factors.append(torch.linalg.cholesky(shrunk / deviations.outer(deviations)))
-        return factors
+            factor = torch.linalg.cholesky(shrunk / deviations.outer(deviations))
+            inverses.append(torch.linalg.solve_triangular(factor, torch.eye(len(factor)).to(factor), upper=False))
+        return inverses
 
     def class_scores(self, features: Tensor) -> Tensor:
         units = F.normalize(features.float(), dim=1)
         distances = [
-            torch.linalg.solve_triangular(factor, (units - mean).T, upper=False).square().sum(dim=0)
-            for factor, mean in zip(self.solution, F.normalize(self.means.means, dim=1), strict=True)
+            ((units - mean) @ inverse.T).square().sum(dim=1)
+            for inverse, mean in zip(self.solution, F.normalize(self.means.means, dim=1), strict=True)
         ]
         return -torch.stack(distances, dim=1)

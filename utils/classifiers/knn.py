@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from hcsoinn.utils.chunks import row_chunks
 from hcsoinn.utils.classifiers.base import IncrementalClassifier
 
 PAIRS = 2**24  # distances held at a time
@@ -32,7 +33,7 @@ class KNN(IncrementalClassifier):
 
     def class_scores(self, features: Tensor) -> Tensor:
         bank = self._points(self.bank)
-        chunks = self._points(features).split(max(1, PAIRS // len(bank)))
+        chunks = row_chunks(self._points(features), max(1, PAIRS // len(bank)))
         return torch.cat([self._vote(self._distances(chunk, bank)) for chunk in chunks]).float()
 
     def _points(self, features: Tensor) -> Tensor:
@@ -44,7 +45,7 @@ class KNN(IncrementalClassifier):
 
     def _vote(self, distances: Tensor) -> Tensor:
         classes, columns = self.solution
-        columns, zeros = columns.expand_as(distances), distances.new_zeros(len(distances), len(classes))
+        columns, zeros = columns.expand_as(distances), distances.new_zeros(distances.shape[0], len(classes))
         nearest = zeros.scatter_reduce(1, columns, distances, "amin", include_self=False)
         if self.k:
             distances, voters = distances.topk(min(self.k, distances.shape[1]), largest=False)

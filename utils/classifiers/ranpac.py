@@ -4,6 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from hcsoinn.utils.chunks import row_chunks
 from hcsoinn.utils.classifiers.base import IncrementalClassifier
 
 BLOCK = 4096  # samples lifted at a time
@@ -63,4 +64,4 @@ class RanPAC(IncrementalClassifier):
         return torch.linalg.solve(shrunk, self.sums.T)
 
     def class_scores(self, features: Tensor) -> Tensor:
-        return torch.cat([self.lift(block) @ self.solution for block in features.float().split(BLOCK)])
+        return torch.cat([self.lift(block) @ self.solution for block in row_chunks(features.float(), BLOCK)])
