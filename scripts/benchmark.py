@@ -11,6 +11,7 @@ from benchmarks.growth import growth
 from benchmarks.head import building, scale, scoring, teaching
 from benchmarks.loading import loading
 from benchmarks.network import network
+from benchmarks.shipping import shipping
 from benchmarks.throughput import throughput
 from benchmarks.timing import Bench
 
@@ -22,7 +23,7 @@ from hcsoinn.utils.report.log import log
 
 PARTS = {
     part.__name__: part
-    for part in (building, scoring, teaching, scale, loading, network, throughput, startup, commands, growth)
+    for part in (building, scoring, teaching, scale, loading, network, throughput, startup, commands, shipping, growth)
 }
 
 

@@ -6,19 +6,25 @@ from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from hcsoinn.models.saved.opening import load
+from hcsoinn.models.saved.onnx_file import check_destination, require
+from hcsoinn.models.saved.opening import check_is_folder, load, load_folder
 from hcsoinn.utils.config.arguments import Parser, choose_machine, positive
 from hcsoinn.utils.config.files import read_overrides
-from hcsoinn.utils.errors import UserError
+from hcsoinn.utils.errors import UserError, first_few
 
 if TYPE_CHECKING:
     from hcsoinn.models.saved.model import Model
+    from hcsoinn.models.saved.predictor import Network
 
+FOLDER = "made by learn, or the model/ of a run"
 LABELLED = "a folder of class folders, or a CSV of path,label"
 
 
-def add_model_options(parser: Parser, with_head: bool = True) -> None:
-    parser.add_argument("model", type=Path, metavar="MODEL_DIR", help="made by learn, or the model/ of a run")
+def add_model_options(parser: Parser, with_head: bool = True, or_onnx: bool = False) -> None:
+    if or_onnx:
+        parser.add_argument("model", type=Path, metavar="MODEL", help=f"a folder {FOLDER}, or an exported .onnx file")
+    else:
+        parser.add_argument("model", type=Path, metavar="MODEL_DIR", help=FOLDER)
     if with_head:
         parser.add_argument("--head", metavar="NAME", help="which of the model's heads answers (default: its best)")
     parser.add_settings_options()
@@ -37,7 +43,11 @@ def share(text: str) -> float:
 
 
 def load_model(args: argparse.Namespace) -> Model:
-    return load(args.model, getattr(args, "head", None), args.device, read_overrides(args.set))
+    return load_folder(args.model, getattr(args, "head", None), args.device, read_overrides(args.set))
+
+
+def load_network(args: argparse.Namespace) -> Network:
+    return load(args.model, args.head, args.device, read_overrides(args.set)).network()
 
 
 def calibrate(model: Model) -> None:
@@ -56,6 +66,7 @@ def learn(argv: list[str]) -> None:
     parser.add_settings_options()
     parser.add_machine_options()
     args = parser.parse_args(argv)
+    check_is_folder(args.model)
 
     from hcsoinn.models.saved.keys import Request
 
@@ -122,7 +133,7 @@ def info(argv: list[str]) -> None:
 def predict(argv: list[str]) -> int:
     """Name the class of each image, with its probability and whether it is of a known class at all."""
     parser = Parser.of(predict)
-    add_model_options(parser)
+    add_model_options(parser, or_onnx=True)
     parser.add_argument("images", nargs="+", type=Path, metavar="IMAGES", help="files, and folders at any depth")
     parser.add_argument("--top-k", type=positive, default=1, metavar="K", help="classes for each image (default: 1)")
     add_known_rate_option(parser)
@@ -135,13 +146,13 @@ def predict(argv: list[str]) -> int:
     from hcsoinn.models.saved.predicting import Options, predict_files
 
     options = Options(args.top_k, args.known_rate, args.explain, args.csv, args.json)
-    return 0 if predict_files(load_model(args).network(), args.images, options) else 2
+    return 0 if predict_files(load_network(args), args.images, options) else 2
 
 
 def evaluate(argv: list[str]) -> None:
     """Measure a model on labelled images: accuracy by class, unknowns turned away, and a confusion matrix."""
     parser = Parser.of(evaluate)
-    add_model_options(parser)
+    add_model_options(parser, or_onnx=True)
     parser.add_argument("images", type=Path, metavar="IMAGES", help=LABELLED)
     parser.add_argument("--plot", type=Path, default="confusion.png", metavar="FILE", help="default: %(default)s")
     add_known_rate_option(parser)
@@ -150,7 +161,39 @@ def evaluate(argv: list[str]) -> None:
     from hcsoinn.models.saved.evaluating import check_plot, evaluate_files
 
     check_plot(args.plot)
-    evaluate_files(load_model(args).network(), args.images, args.plot, args.known_rate)
+    evaluate_files(load_network(args), args.images, args.plot, args.known_rate)
 
 
-COMMANDS = (learn, forget, rename, info, predict, evaluate)
+def export(argv: list[str]) -> None:
+    """Write a model as one ONNX file, which answers without PyTorch."""
+    parser = Parser.of(export)
+    parser.add_argument("model", type=Path, metavar="MODEL_DIR", help=FOLDER)
+    parser.add_argument("file", type=Path, metavar="MODEL.onnx")
+    parser.add_argument("--int8", action="store_true", help="an 8-bit backbone: smaller and faster")
+    parser.add_argument("--head", metavar="NAME", help="which of the model's heads answers (default: its best)")
+    text = "compare the file with the model on these files and folders (default: a few learned photos)"
+    parser.add_argument("--check", nargs="+", type=Path, default=[], metavar="IMAGES", help=text)
+    parser.add_settings_options()
+    args = parser.parse_args(argv)
+    changes = read_overrides(args.set)
+    if changes.setdefault("precision", "float32") != "float32":
+        parser.error("precision: an export is float32, or 8-bit with --int8")
+    check_destination(args.file)
+    require(args.file, "onnxruntime", "onnxscript")
+
+    from hcsoinn.models.saved.predicting import image_files
+    from hcsoinn.utils.data.folders import Search
+    from hcsoinn.utils.data.images import check_images
+
+    photos = [file for path in args.check for file in image_files(Search(), path)]
+    if args.check and not photos:
+        raise UserError(f"--check: no images in {first_few(args.check)}")
+    check_images(photos)
+    network = load_folder(args.model, args.head, "cpu", changes).network()
+
+    from hcsoinn.models.saved.export import export_model
+
+    export_model(network, args.file, args.int8, photos)
+
+
+COMMANDS = (learn, forget, rename, info, predict, evaluate, export)

@@ -49,11 +49,14 @@ class TorchNetwork(Network):
 
     @torch.no_grad()
     def __call__(self, pixels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        learner, device = self.state.learner, self.state.machine.device
-        images = self.preprocessing.scaler(device)(torch.from_numpy(pixels).to(device))
-        unknown = torch.full(images.shape[:1], -1, device=device)
-        features = learner.embed(Batch(images, unknown, learner.backbone), learner.segments)
+        features = self.features(torch.from_numpy(pixels).to(self.state.machine.device))
         return as_array(self.state.scores(features, self.head).float()), as_array(features.flatten(1).float())
+
+    def features(self, pixels: torch.Tensor) -> torch.Tensor:
+        """From 8-bit pixels on the device to [n, all segments, width]. An export traces this."""
+        learner, images = self.state.learner, self.preprocessing.scaler(pixels.device)(pixels)
+        unknown = torch.full(images.shape[:1], -1, device=images.device)
+        return learner.embed(Batch(images, unknown, learner.backbone), learner.segments)
 
     def calibration(self) -> Calibration:
         if (found := validation.calibration(self.state, self.head)) is None:

@@ -5,8 +5,12 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from hcsoinn.models.saved.onnx_file import is_onnx
+from hcsoinn.utils.errors import UserError
+
 if TYPE_CHECKING:
     from hcsoinn.models.saved.model import Model
+    from hcsoinn.models.saved.onnx_model import OnnxModel
 
 
 def create(
@@ -33,17 +37,38 @@ def load(
     head: str | None = None,
     device: str | None = None,
     changes: Mapping[str, Any] | None = None,
-) -> Model:
-    """Open a saved model, on the best device unless one is named.
+) -> Model | OnnxModel:
+    """Open a saved model, on the best device unless one is named, or an exported `.onnx` file, without PyTorch.
 
     `head` chooses among the model's heads. `changes` may give `backbone_weights` and `precision` for this machine.
     """
+    if not is_onnx(path := Path(folder)):
+        return load_folder(path, head, device, changes or {})
+    if changes or str(device or "cpu") != "cpu":
+        raise UserError(f"{path} runs on the CPU as it was exported, so it takes no other device and no settings")
+
+    from hcsoinn.models.saved.onnx_model import OnnxModel
+
+    model = OnnxModel(path)
+    if head and head != model.head:
+        raise UserError(f"{path} has only the head {model.head}; export its model again, with --head {head}")
+    return model
+
+
+def check_is_folder(path: Path) -> None:
+    if is_onnx(path):
+        raise UserError(f"{path}: an ONNX file only predicts and is evaluated; give the folder of a model")
+
+
+def load_folder(folder: Path, head: str | None, device: str | None, changes: Mapping[str, Any]) -> Model:
+    check_is_folder(folder)
+
     from hcsoinn.models.saved.keys import Request
     from hcsoinn.models.saved.model import Model
     from hcsoinn.utils.machine import Machine
     from hcsoinn.utils.storage import model_folder
 
-    request, saved = Request.of(None, changes or {}), model_folder.read(Path(folder))
+    request, saved = Request.of(None, changes), model_folder.read(folder)
     settings, _ = request.saved_settings(saved.folder, saved.manifest)
     model = Model.opened(saved, request, settings, Machine.choose(settings.device, device))
     if head:

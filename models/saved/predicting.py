@@ -48,7 +48,7 @@ class Options:
 def predict_files(network: Network, paths: list[Path], options: Options) -> bool:
     """Print each image's best classes, or write them to a CSV. Whether every image could be read."""
     search, read, unread = Search(), 0, 0
-    files: Iterable[str] = (file for path in paths for file in _files(search, path))
+    files: Iterable[str] = (file for path in paths for file in image_files(search, path))
     if options.explain:
         network.nearest(np.empty((0, network.width), np.float32), NEAREST)  # refuses before anything is printed
     calibration = calibration_or_notice(network)
@@ -115,7 +115,7 @@ def _rows(result: Result) -> Iterator[list[str]]:
         yield [result["path"], str(rank), each["label"], f"{each['score']:.4f}", probability, known]
 
 
-def _files(search: Search, path: Path) -> Iterable[str]:
+def image_files(search: Search, path: Path) -> Iterable[str]:
     """A file that is given by name is tried, whatever it is called."""
     return search.images(str(path)) if path.is_dir() else [str(path)]
 

@@ -24,6 +24,7 @@ from hcsoinn.models.engine import factory
 from hcsoinn.models.saved import validation
 from hcsoinn.models.saved.editing import Edit
 from hcsoinn.models.saved.model import Model
+from hcsoinn.models.saved.opening import load_folder
 from hcsoinn.utils.data.dataset import FINGERPRINT_BYTES
 from hcsoinn.utils.data.sample_index import FORGOTTEN
 from hcsoinn.utils.report.tables import Number, Table
@@ -57,7 +58,7 @@ def model_of(folder: Path, features: np.ndarray, labels: np.ndarray) -> Model:
         edit.apply(labels, [f"class {label}" for label in range(labels.max() + 1)])
     folder.mkdir()
     state.save(edit.images)
-    return load(folder, device="cpu")
+    return load_folder(folder, None, "cpu", {})
 
 
 def growth(bench: Bench) -> Table:
