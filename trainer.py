@@ -184,14 +184,14 @@ class Run:
 
     def _restore(self, saved: model_folder.Saved) -> None:
         pipeline, so_far = self.pipeline, saved.manifest.run or {}
-        heads, edited = pipeline.heads, so_far["digests"].get("heads") != self.experiment.digests.get("heads")
-        pipeline.heads = {name: head for name, head in heads.items() if head.has_state and not edited}
+        if so_far["digests"].get("heads") != self.experiment.digests.get("heads"):
+            for head in pipeline.heads.values():
+                head.has_state = False  # what was saved is not that of today's code, so the record rebuilds it
         self.model.restore(saved)
         log.info(f"Resuming after task {len(self.source.tasks)} of {len(self.tasks)}")
         pipeline.histories |= {name: History(**history) for name, history in so_far["histories"].items()}
-        if names := [name for name in heads if name not in pipeline.heads]:
+        if names := [name for name, head in pipeline.heads.items() if not head.has_state]:
             rebuild_heads(pipeline, names, self.settings, self.folder)
-            pipeline.heads = {name: pipeline.heads[name] for name in heads}
         pipeline.clock.seconds |= so_far["seconds"]
         self.precisions = list(dict.fromkeys(so_far["precisions"] + self.precisions))  # the hardware may have changed
 
