@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -185,10 +186,13 @@ def test_code_that_fixes_the_batch_size_is_not_traced():
         onnx_graph.trace(lambda x: x + torch.zeros(len(x), 3), torch.nn.Module(), torch.ones(2, 3), "x", ["y"])
 
 
-def test_what_cannot_be_a_file_is_refused_before_tracing(refusal, monkeypatch, folder, small, pictures):
+def test_what_cannot_be_a_file_is_refused_before_tracing(refusal, monkeypatch, folder, model, small, pictures):
     monkeypatch.setattr(onnx_graph, "trace", None)
-    monkeypatch.setattr(export, "MAX_BYTES", os.path.getsize(small["backbone_weights"]) // 2)
-    assert "holds 2 GB; --int8" in refusal("export", folder, "m.onnx")
+    backbone = sum(each.nbytes for each in model.network().state.learner.parameters())
+    monkeypatch.setattr(export, "MAX_BYTES", backbone // 2)
+    assert re.search("holds 2 GB.*with --int8 it may fit", refusal("export", folder, "m.onnx"))
+    monkeypatch.setattr(export, "MAX_BYTES", backbone + 1000)  # no room for the head
+    assert "holds 2 GB" in refusal("export", folder, "m.onnx")
     hcsoinn.create("vote", **small, model_name="dualprompt", batchwise_prompt=True, max_epochs=1).learn(pictures)
     assert "batchwise_prompt" in refusal("export", "vote", "m.onnx")
     assert not Path("m.onnx").exists()

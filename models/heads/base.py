@@ -92,6 +92,10 @@ class Head(ABC):
         """Those that it reads for an image of one task, once the network has been through the newest."""
         return self.source.space(task)
 
+    def export_bytes(self) -> int:
+        """The least that it will take in an exported file, if that is large and `prepare_export` takes long."""
+        return 0
+
     def prepare_export(self) -> None:  # noqa: B027
         """Make `scores` plain tensor mathematics, which can be traced. The head must learn nothing afterwards."""
 

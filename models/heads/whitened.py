@@ -87,6 +87,11 @@ class WhitenedHead(Head):
         """From [n, its segments, width] to the one vector that the classifier sees for each image."""
         return features.flatten(1) if self.concatenates else features.mean(dim=1)
 
+    def export_bytes(self) -> int:
+        """A float32 row for each node, and for each axis of a class's spread."""
+        width = self.classifier.n_features_in_
+        return 4 * width * int(self.classifier.n_nodes_.sum() + self.classifier.n_clusters_.clip(max=width).sum())
+
     def prepare_export(self) -> None:
         self.scorer = self.classifier.scorer()
 

@@ -49,7 +49,8 @@ def _build(network: TorchNetwork, int8: bool) -> tuple[bytes, Calibration | None
     pixels = torch.zeros(2, 3, side, side, dtype=torch.uint8)
     with _WeightsInUse() as weights, torch.no_grad():
         features = network.features(pixels[:1]).repeat(2, 1, 1)
-    _check_size(network, weights.count_bytes(int8), int8)
+    network_bytes = weights.count_bytes(int8)
+    _check_size(network, network_bytes, network.state.pipeline.heads[network.head].export_bytes(), int8)
 
     calibration = calibration_or_notice(network)
     try:
@@ -57,7 +58,7 @@ def _build(network: TorchNetwork, int8: bool) -> tuple[bytes, Calibration | None
     except onnx_graph.NotTraceable as error:
         advice = "; choose another with --head" if len(network.state.pipeline.heads) > 1 else ""
         raise UserError(f"the head {network.head} cannot be exported ({_cause(error)}){advice}") from None
-    _check_size(network, weights.count_bytes(int8) + onnx_graph.weight_bytes(head), int8)
+    _check_size(network, network_bytes, head_bytes := onnx_graph.weight_bytes(head), int8)
 
     try:
         model = onnx_graph.trace(network.features, learner, pixels, INPUT, ["features"])
@@ -71,7 +72,7 @@ def _build(network: TorchNetwork, int8: bool) -> tuple[bytes, Calibration | None
     model.producer_name, model.producer_version = PRODUCER, __version__
     model.metadata_props.clear()
     model.metadata_props.update(as_metadata(network, calibration))
-    _check_size(network, onnx_graph.most_bytes(model), int8)
+    _check_size(network, onnx_graph.most_bytes(model) - head_bytes, head_bytes, int8)
     return ir.to_proto(model).SerializeToString(), calibration
 
 
@@ -103,19 +104,22 @@ class _WeightsInUse(TorchFunctionMode):
         self.used: dict[int, Tensor] = {}
 
     def __torch_function__(self, function: Callable, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        self.used |= {id(each): each for each in args if isinstance(each, nn.Parameter)}
-        return function(*args, **(kwargs or {}))
+        kwargs = kwargs or {}
+        self.used |= {id(each): each for each in (*args, *kwargs.values()) if isinstance(each, nn.Parameter)}
+        return function(*args, **kwargs)
 
     def count_bytes(self, int8: bool) -> int:
         return sum(each.numel() if int8 else each.nbytes for each in self.used.values())
 
 
-def _check_size(network: TorchNetwork, size: int, int8: bool) -> None:
-    if size > MAX_BYTES:
-        advice = "" if int8 else "; --int8 makes the backbone a quarter as large"
-        raise UserError(
-            f"{network.state.folder} would take at least {size / 2**30:.2f} GB, and an ONNX file holds 2 GB{advice}"
-        )
+def _check_size(network: TorchNetwork, network_bytes: int, head_bytes: int, int8: bool) -> None:
+    if network_bytes + head_bytes <= MAX_BYTES:
+        return
+    advice = "; with --int8 it may fit" if not int8 and network_bytes / 4 + head_bytes <= MAX_BYTES else ""
+    raise UserError(
+        f"{network.state.folder} is too large for an ONNX file, which holds 2 GB: its network takes "
+        f"{network_bytes / 2**30:.2f} GB, and its head at least {head_bytes / 2**30:.2f} GB{advice}"
+    )
 
 
 def _cause(error: BaseException) -> str:

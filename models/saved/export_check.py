@@ -11,7 +11,7 @@ import torch
 from PIL import Image
 
 from hcsoinn.models.saved.model import TorchNetwork
-from hcsoinn.models.saved.onnx_model import CALIBRATED_OUTPUTS, INPUT, OUTPUTS, OnnxNetwork
+from hcsoinn.models.saved.onnx_model import INPUT, OnnxNetwork
 from hcsoinn.models.saved.predictor import Answer, Network
 from hcsoinn.utils.calibration import Calibration
 from hcsoinn.utils.data.images import ImageSource, fingerprint, open_image
@@ -61,14 +61,16 @@ def check_export(
     # Both heads get the file's embeddings, so this is as strict for int8 as for float32.
     expect(_is_close(scores, _head_scores(model, embeddings)), f"its scores differ from those of {model.head}")
 
-    images = [*samples.images[:2], *_patterns(1)]
-    pixels = np.stack([file.preprocessing.pixels(open_image(image)) for image in images])
-    together, alone = file.session.run(OUTPUTS, {INPUT: pixels}), file(pixels)
-    expect(all(map(_is_close, together, alone, strict=True)), "an image's answer depends on the others in its batch")
+    view = file.preprocessing
+    images = (open_image(image, min_side=view.min_side()) for image in (samples.images[0], *_patterns(2)))
+    pixels = np.stack([view.pixels(image) for image in images])
+    batch_scores, batch_embeddings, *calibrated = file.session.run(None, {INPUT: pixels})
+    is_same = _is_close(batch_scores[0], scores[0]) and _is_close(batch_embeddings[0], embeddings[0])
+    expect(is_same, "an image's answer depends on the others in its batch")
     if calibration:
-        probabilities, known = file.session.run(CALIBRATED_OUTPUTS, {INPUT: pixels})
-        expect(_is_close(probabilities, calibration.probabilities(together[0])), "its probabilities differ")
-        expect(np.array_equal(known, calibration.is_known(together[0])), "its known flags differ")
+        probabilities, known = calibrated
+        expect(_is_close(probabilities, calibration.probabilities(batch_scores)), "its probabilities differ")
+        expect(np.array_equal(known, calibration.is_known(batch_scores)), "its known flags differ")
 
     same = scores.argmax(axis=1) == own_scores.argmax(axis=1)
     report = f"Its answers agree with the model's on {same.sum()} of {len(same)} {samples.kind} ({same.mean():.1%})."

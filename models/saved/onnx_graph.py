@@ -55,7 +55,7 @@ def trace(function: Callable, owner: nn.Module, example: Tensor, name: str, outp
     assert program is not None
     model = program.model
     passes.RemoveUnusedNodesPass()(model)
-    if isinstance(model.graph.inputs[0].shape[0], int):  # type: ignore[index]
+    if (shape := model.graph.inputs[0].shape) and shape.is_static():
         raise NotTraceable from ValueError("it fixes the batch size, as len(x) does where x.shape[0] would not")
     return model
 
