@@ -156,6 +156,9 @@ def main(argv: list[str] | None = None) -> int:
     except (UserError, OSError) as error:
         print("error:", one_line(str(error)), file=sys.stderr)
         return 2
+    except ModuleNotFoundError as error:  # as on a server that was installed only for ONNX files
+        print(f"error: this needs the library {error.name}, which is not installed", file=sys.stderr)
+        return 2
     except KeyboardInterrupt:
         return 130
     return 0

@@ -113,7 +113,8 @@ class Learner(RehearsalLearner):
 def class_weights(counts: Tensor, beta: float) -> Tensor:
     """The inverse of each class's effective number of images (Cui et al., CVPR 2019), scaled to a mean of 1."""
     inverse = (1 - beta) / (1 - beta**counts)
-    return inverse / inverse.mean()
+    present = counts > 0  # a saved model may have forgotten a class
+    return torch.where(present, inverse / inverse[present].mean(), 1)
 
 
 def align_weights(head: nn.Linear, classes: range, value: float) -> None:

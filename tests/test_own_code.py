@@ -172,11 +172,12 @@ def test_each_head_has_the_packages_of_its_own_folder_and_their_edits_count(conf
     assert "right 100.00, wrong 100.00" in cli(*command)[1]
 
 
-def test_a_run_goes_on_after_its_head_is_mended(config, cli):
+def test_a_run_goes_on_after_its_head_is_mended(config, cli, capsys):
     command = ("--config", config("coda_prompt", heads=["NCM", "euclidean.py"]), "--resume")
     Path("euclidean.py").write_text(HEAD.replace("-torch.cdist", "1 / (len(self.means) - 6) * -torch.cdist"))
     with pytest.raises(ZeroDivisionError):
         cli(*command, "--output=broken")
+    capsys.readouterr()
     Path("euclidean.py").write_text(HEAD)
     assert cli(*command, "--output=broken")[1].count("Learning on") == 1
     assert cli(*command, "--output=whole")[0] == 0
