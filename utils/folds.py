@@ -1,8 +1,10 @@
 """Folds for cross-validation that keep near-copies together, as a copy left behind would give the answer away."""
 
+from typing import NamedTuple
+
 import numpy as np
 import torch
-from scipy.cluster.hierarchy import fcluster, linkage
+from scipy.cluster.hierarchy import fcluster, leaves_list, linkage
 
 from hcsoinn.utils.topology.metric import added_scatter, whitening
 
@@ -13,14 +15,18 @@ NEAR = 2 / 3
 BLOCK = 4096  # the most images of a class that are compared with each other
 
 
-def assign_folds(features: np.ndarray, classes: list[np.ndarray]) -> np.ndarray:
-    """The fold of each row of `features` [n, width], given each class's rows.
+class Folds(NamedTuple):
+    """Two ways to give each row a fold. A class that cannot be split, such as one of a single image, has -1."""
 
-    Every class is spread evenly over the folds. One that cannot be split, such as a class of one image, gets -1.
-    """
+    mixed: np.ndarray  # every fold has images of every kind, as if they were drawn by lot
+    apart: np.ndarray  # a fold has images that are alike, as if the others were taken on other occasions
+
+
+def assign_folds(features: np.ndarray, classes: list[np.ndarray]) -> Folds:
+    """For `features` [n, width], given each class's rows. Every class is spread evenly over the folds."""
     means, counts = np.stack([features[rows].mean(axis=0) for rows in classes]), np.array([*map(len, classes)])
     matrix = whitening(added_scatter(features, classes, [None] * len(classes)), means, counts).float()
-    folds = np.full(len(features), -1)
+    folds = Folds(np.full(len(features), -1), np.full(len(features), -1))
     for turn, (rows, mean) in enumerate(zip(classes, means, strict=True)):
         blocks = np.array_split(rows, -(-len(rows) // BLOCK))
         groups = [
@@ -28,18 +34,23 @@ def assign_folds(features: np.ndarray, classes: list[np.ndarray]) -> np.ndarray:
         ]
         if len(groups) == 1:
             continue
+        # Adding the turn keeps the folds of one size where classes are small.
         sizes = np.zeros(FOLDS)
         for group in sorted(groups, key=len, reverse=True):
             fold = sizes.argmin()
             sizes[fold] += len(group)
-            folds[group] = (fold + turn) % FOLDS  # small classes take turns, so that the folds are of one size
+            folds.mixed[group] = (fold + turn) % FOLDS
+        for group, end in zip(groups, np.cumsum([*map(len, groups)]), strict=True):
+            folds.apart[group] = (int(FOLDS * (end - len(group) / 2) / len(rows)) + turn) % FOLDS
     return folds
 
 
 def near_copies(points: torch.Tensor) -> list[np.ndarray]:
-    """The rows of one class's whitened points [n, width], in groups. Average linkage forms no long chains."""
-    distances = torch.pdist(points).square().double().numpy()
+    """The rows of one class's whitened points [n, width], in groups. Groups that are alike follow each other."""
+    distances = torch.pdist(points).double().numpy()
     if not distances.any():
         return [np.arange(len(points))]
-    groups = fcluster(linkage(distances, "average"), NEAR * distances.mean(), "distance")
-    return [np.flatnonzero(groups == group) for group in dict.fromkeys(groups.tolist())]
+    squares = distances**2
+    groups = fcluster(linkage(squares, "average"), NEAR * squares.mean(), "distance")  # which forms no long chains
+    order = leaves_list(linkage(distances, "ward"))
+    return [np.flatnonzero(groups == group) for group in dict.fromkeys(groups[order].tolist())]

@@ -1,7 +1,6 @@
 """`info`: what a model holds, how well it does on images that it has not seen, and which labels look wrong."""
 
-import math
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from typing import Any
 
@@ -12,7 +11,6 @@ from hcsoinn.models.saved.state import ModelState
 from hcsoinn.utils.errors import escaped
 from hcsoinn.utils.report.metrics import accuracy
 
-SUSPECT_ODDS = 3  # another class is at least this many times as probable as the image's own
 SHOWN = 20  # pairs and suspects, in the text
 SHOWN_SETTINGS = ("model_name", "backbone_type", "backbone_weights", "image_size", "precision")
 
@@ -38,16 +36,15 @@ def describe(state: ModelState, head: str) -> dict[str, Any]:
             "bytes": sum(file.stat().st_size for file in files if file.exists()),
         },
         "calibration": calibration and {"temperature": calibration.temperature, "threshold": calibration.threshold()},
-        **_audit(state, head, calibration.temperature if calibration else None),
+        **_audit(state, head),
     }
 
 
-def _audit(state: ModelState, head: str, temperature: float | None) -> dict[str, Any]:
-    if temperature is None or (held := validation.cross_validate(state, head)) is None:
+def _audit(state: ModelState, head: str) -> dict[str, Any]:
+    if (held := validation.cross_validate(state, head)) is None:
         return {"cross_validation": None, "confused": [], "suspects": []}
     names, wrong = state.classes, held.best != held.columns
     pairs = Counter(map(tuple, np.sort(np.stack([held.columns, held.best], axis=1)[wrong], axis=1).tolist()))
-    rows = np.argsort(-held.leads, kind="stable")[: np.sum(held.leads > temperature * math.log(SUSPECT_ODDS))]
     return {
         "cross_validation": {"images": len(held.ids), "accuracy": accuracy(~wrong)},
         "confused": [{"classes": [names[a], names[b]], "images": count} for (a, b), count in pairs.most_common()],
@@ -58,9 +55,19 @@ def _audit(state: ModelState, head: str, temperature: float | None) -> dict[str,
                 "suggested": names[held.best[row]],
                 "lead": round(float(held.leads[row]), 4),
             }
-            for row in rows
+            for row in _suspects(held)
         ],
     }
+
+
+def _suspects(held: validation.HeldOut) -> list[int]:
+    """The rows that another class wins at least half as clearly as it wins its own images, the clearest first."""
+    right, margins = held.best == held.columns, defaultdict(list)
+    for column, lead in zip(held.columns[right].tolist(), held.leads[right].tolist(), strict=True):
+        margins[column].append(-lead)
+    usual = {column: np.median(own) for column, own in margins.items()}
+    rows = [row for row in np.flatnonzero(~right).tolist() if held.leads[row] > usual.get(held.best[row], 0) / 2]
+    return sorted(rows, key=lambda row: -held.leads[row])
 
 
 def as_text(info: dict[str, Any]) -> str:

@@ -1,15 +1,17 @@
 """Cross-validation on a model's kept embeddings. A fold is a copy of the model that has forgotten some images."""
 
+import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
 import torch
 
-from hcsoinn.models.saved.editing import Edit
+from hcsoinn.models.heads.base import Head
+from hcsoinn.models.saved.editing import NO_IDS, Edit
 from hcsoinn.models.saved.state import ModelState
 from hcsoinn.utils.calibration import Calibration
-from hcsoinn.utils.folds import FOLDS, assign_folds
+from hcsoinn.utils.folds import FOLDS, Folds, assign_folds
 from hcsoinn.utils.report.log import progress
 from hcsoinn.utils.storage.state import as_array
 from hcsoinn.utils.topology.temperature import fit_temperature
@@ -27,7 +29,7 @@ class HeldOut(NamedTuple):
     ids: np.ndarray
     columns: np.ndarray  # of the class that each was learned in
     best: np.ndarray  # of the class with the highest score
-    leads: np.ndarray  # of that score over the own class's
+    leads: np.ndarray  # of the best other class's score over the own class's; negative for an image that is right
 
 
 def calibration(state: ModelState, head: str) -> Calibration | None:
@@ -40,10 +42,12 @@ def calibration(state: ModelState, head: str) -> Calibration | None:
 
 def cross_validate(state: ModelState, head: str) -> HeldOut | None:
     """Over every image that can be held out."""
+    ids, folds = _folds(state, _usable_classes(state, head))
     parts = []
-    for ids, columns, scores in _held_out_scores(state, head, _usable_classes(state, head)):
-        own = scores[np.arange(len(ids)), columns]
-        parts.append((ids, columns, scores.argmax(axis=1), scores.max(axis=1) - own))
+    for held, columns, scores in _held_out_scores(state, head, ids, folds.mixed):
+        is_own = np.arange(scores.shape[1]) == columns[:, None]
+        leads = scores.max(axis=1, where=~is_own, initial=-np.inf) - scores[is_own]
+        parts.append((held, columns, scores.argmax(axis=1), leads))
     return HeldOut(*map(np.concatenate, zip(*parts, strict=True))) if parts else None
 
 
@@ -51,16 +55,21 @@ def _calibrate(state: ModelState, head: str) -> Calibration | None:
     if not (classes := _usable_classes(state, head)):
         return None
     splittable = [ids for ids in classes if len(ids) > 1]
-    sample = splittable[: max(1, np.searchsorted(np.cumsum([*map(len, splittable)]), SAMPLED_IMAGES, side="right"))]
-    tops, rows, columns = [np.empty(0)], [np.empty((0, len(state.classes)))], [np.empty(0, dtype=np.int64)]
-    expected = min(sum(map(len, sample)), max(HELD_OUT, sum(map(len, sample)) // FOLDS))
-    step = -(-max(1, expected) // max(500, FITTED_SCORES // len(state.classes)))
-    for _, own, scores in _held_out_scores(state, head, sample, HELD_OUT):
-        tops.append(scores.max(axis=1))
+    count = max(1, np.searchsorted(np.cumsum([*map(len, splittable)]), SAMPLED_IMAGES, side="right"))
+    ids, folds = _folds(state, splittable[:count])
+
+    expected = max(1, min(len(ids), HELD_OUT), len(ids) // FOLDS)
+    step = math.ceil(expected / max(500, FITTED_SCORES // len(state.classes)))
+    rows, columns = [np.empty((0, len(state.classes)))], [NO_IDS]
+    for _, own, scores in _held_out_scores(state, head, ids, folds.mixed, HELD_OUT):
         rows.append(scores[::step].copy())
         columns.append(own[::step])
     temperature = fit_temperature(np.concatenate(rows), np.concatenate(columns))
-    return Calibration.of(temperature, np.concatenate(tops), *_typical_scores(state, head, classes))
+
+    # Photos of another day score lower against every class. That hardly changes the odds between two classes, but the
+    # top score falls, so its percentiles come from the harder folds.
+    tops = [scores.max(axis=1) for *_, scores in _held_out_scores(state, head, ids, folds.apart, HELD_OUT)]
+    return Calibration.of(temperature, np.concatenate([[], *tops]), *_typical_scores(state, head, classes))
 
 
 def _typical_scores(state: ModelState, head: str, classes: list[np.ndarray]) -> tuple[float, float]:
@@ -93,20 +102,25 @@ def _usable_classes(state: ModelState, head: str) -> list[np.ndarray]:
     return [np.array(own) for own in sorted(usable, key=lambda own: index.fingerprints[own[0]][::-1])]
 
 
-def _heads_behind(state: ModelState, name: str) -> dict:
+def _heads_behind(state: ModelState, name: str) -> dict[str, Head]:
     heads = state.pipeline.heads
     return {name: heads[name]} if heads[name].learns else heads
 
 
-def _held_out_scores(
-    state: ModelState, head: str, classes: list[np.ndarray], enough: float = np.inf
-) -> Iterator[tuple[np.ndarray, np.ndarray, np.ndarray]]:
-    """In chunks: some ids [n], the columns of their classes [n], and their scores [n, classes] without them."""
+def _folds(state: ModelState, classes: list[np.ndarray]) -> tuple[np.ndarray, Folds]:
+    """The ids of these classes, and the folds of each."""
     if not classes:
-        return
-    ids, count = np.concatenate(classes), 0
+        return NO_IDS, Folds(NO_IDS, NO_IDS)
+    ids = np.concatenate(classes)
     rows = np.split(np.arange(len(ids)), np.cumsum([*map(len, classes)])[:-1])
-    folds = assign_folds(state.embeddings.take(ids).mean(axis=1), rows)
+    return ids, assign_folds(state.embeddings.take(ids).mean(axis=1), rows)
+
+
+def _held_out_scores(
+    state: ModelState, head: str, ids: np.ndarray, folds: np.ndarray, enough: float = np.inf
+) -> Iterator[tuple[np.ndarray, np.ndarray, np.ndarray]]:
+    """In chunks: some ids [n], the columns of their classes [n], and their scores [n, classes] without their fold."""
+    count = 0
     # A rehearsal method would embed its whole memory again for each fold, and its network has seen the images anyway.
     in_learner = not state.pipeline.heads[head].learns and not state.learner.stored_images()
     for fold in progress(np.unique(folds[folds >= 0]), "cross-validating"):

@@ -35,12 +35,12 @@ WIDTH = 768
 
 
 @contextmanager
-def stand_in() -> Iterator[None]:
-    network = nn.Sequential(nn.AdaptiveAvgPool2d(8), nn.Flatten(), nn.Linear(192, WIDTH)).requires_grad_(False)
+def stand_in(width: int = WIDTH) -> Iterator[None]:
+    network = nn.Sequential(nn.AdaptiveAvgPool2d(8), nn.Flatten(), nn.Linear(192, width)).requires_grad_(False)
     network.pretrained_cfg = cast(Any, timm.get_pretrained_cfg(IN1K)).to_dict()
     logging.disable(logging.INFO)
     try:
-        with patch.object(factory, "make_backbone", return_value=Extractor(network, WIDTH)):
+        with patch.object(factory, "make_backbone", return_value=Extractor(network, width)):
             yield
     finally:
         logging.disable(logging.NOTSET)
