@@ -22,7 +22,7 @@ from hcsoinn.models.engine.registry import method_names
 from hcsoinn.utils.data import embeddings
 from hcsoinn.utils.data.images import fingerprint
 from tests import processes
-from tests.helpers import ALL_HEADS, ON_SIX_BLOCKS, ROOT, as_options, contents, copy_classes, is_tidy
+from tests.helpers import ALL_HEADS, ON_SIX_BLOCKS, ROOT, as_options, contents, copy_classes, is_tidy, page
 from tests.processes import start, starve, status_of
 
 NAMES = [f"class-{label:03}" for label in range(6)]
@@ -163,6 +163,13 @@ def test_every_method_forgets_a_class_and_goes_on(name, make, pictures, queries,
         model.head = head
         assert np.isfinite(model.scores(queries)).all(axis=0).tolist() == [True] * 4, head
     assert_allclose(load("m").predict_proba(queries).sum(axis=1), 1, atol=1e-5)
+
+
+def test_a_users_head_sees_no_gap_where_a_class_was(make, photos, queries):
+    Path("own.py").write_text(page("adding-a-head.md")[0][0])
+    model = make(heads=["own.py"]).learn(photos).forget(NAMES[1])
+    shutil.rmtree(photos / NAMES[1])
+    assert_same(model, make("clean", heads=["own.py"]).learn(photos), queries)
 
 
 def test_an_edit_that_needs_old_photos_asks_for_them(learn, cli, refusal, photos, pictures, queries, tmp_path):

@@ -4,16 +4,20 @@ import json
 import re
 import shlex
 import shutil
+from functools import partial
 from pathlib import Path
 
 import pytest
 from PIL import Image
 
+import hcsoinn
 from hcsoinn.backbone.names import resolve_checkpoint
 from hcsoinn.utils.storage.model_folder import Manifest
 from tests.helpers import ROOT, as_options, copy_classes
 
-PAGE = ROOT / "docs/your-own-images.md"
+
+def text_of(name):
+    return (ROOT / "docs" / name).read_text(encoding="utf-8")
 
 
 @pytest.fixture
@@ -25,7 +29,6 @@ def follow(cli, small, pictures, tmp_path):
     Path("new").mkdir()
     for label in (1, 2):
         Image.open(pictures / f"test/class-{label:03}/0.png").save(f"new/{label}.jpg", quality=95)
-    Path("labels.csv").write_text("path,label\nnew/1.jpg,apple\nnew/2.jpg,pear\n")
 
     def run(text):
         commands = re.findall(r"^python main\.py (.*)$", text, re.MULTILINE)
@@ -43,14 +46,34 @@ def test_the_readmes_section(follow):
     assert json.loads(Path("my_model/model.json").read_text())["task_sizes"] == [4, 2]
 
 
-def test_the_manual(follow):
-    page = PAGE.read_text(encoding="utf-8")
-    follow(page)
+def test_the_first_page(follow, small, monkeypatch):
+    follow(page := text_of("your-own-images.md"))
     assert "new/2.jpg,1,class-002," in Path("answers.csv").read_text()
     assert Path("confusion.png").exists()
+    monkeypatch.setitem(vars(hcsoinn), "create", partial(hcsoinn.create, **small))
     exec("\n".join(re.findall(r"```python\n(.*?)```", page, re.DOTALL)), found := {})
-    assert (found["names"], found["scores"].shape) == (["class-001", "class-002"], (1, 6))
+    assert (found["names"], found["probabilities"].shape) == (["class-001", "class-002"], (1, 4))
+    assert all(hasattr(found["model"], name) for name in re.findall(r"[ |] `(\w+)\(", page))
+
+
+def test_corrections(follow, learn):
+    for old, new in (("class-000", "apple"), ("class-001", "pear")):
+        Path("photos", old).rename(Path("photos", new))
+    Path("photos/apple/1.png").rename("photos/apple/1.jpg")
+    learn("my_model", "photos")
+    keys = hcsoinn.load("my_model").info().keys()
+    follow(page := text_of("correcting.md"))
+    assert hcsoinn.load("my_model").classes == ["class-002", "class-003"]
+    assert all(f"`{key}`" in page for key in keys)
+
+
+def test_backbones_and_methods(follow):
+    follow(page := text_of("backbones.md"))
     assert json.loads(Path("tuned_model/model.json").read_text())["task_sizes"] == [4, 2]
-    for name in re.findall(r"backbone_type=(\S+)", page):
+    assert [bool([*Path(name).glob("images*")]) for name in ("tuned_model", "star_model")] == [False, True]
+    for name in re.findall(r"(?:backbone_type=|^\| `)(\w+\.\w+)", page, re.MULTILINE):
         assert resolve_checkpoint(name) == name
-    assert all(f"`{field}`" in page for field in Manifest.model_fields)
+
+
+def test_every_field_of_the_manifest_is_described():
+    assert all(f"`{field}`" in text_of("model-format.md") for field in Manifest.model_fields)

@@ -13,7 +13,7 @@ import pytest
 import torch
 from numpy.testing import assert_allclose, assert_array_equal
 
-from hcsoinn import load
+from hcsoinn import create, load
 from hcsoinn.models.engine.registry import method_names
 from hcsoinn.models.saved import learning
 from hcsoinn.models.saved.keys import Request
@@ -85,6 +85,19 @@ def test_a_model_of_format_1_still_opens_and_learns(name, learn, small, pictures
             assert_allclose(found, scores, atol=1e-3)
     learn(shutil.copytree(kept / name, tmp_path / "m"), copy_classes(pictures, tmp_path / "p", [4, 5]))
     assert load("m").classes == [f"class-{label:03}" for label in range(6)]
+
+
+def test_a_model_of_format_2_still_opens_and_is_edited(small, tmp_path):
+    """It learned the eight images beside it as a, b, c and d, and then forgot b."""
+    kept, changes = ROOT / "tests/format-2", {"backbone_weights": small["backbone_weights"]}
+    images, expected = sorted(kept.glob("*.png")), json.loads((kept / "expected.json").read_text())
+    model = load(shutil.copytree(kept / "model", tmp_path / "m"), device="cpu", changes=changes)
+    assert_allclose(model.scores(images), expected["scores"], atol=1e-3)
+    assert_allclose(model.predict_proba(images), expected["probabilities"], atol=1e-2)
+    assert model.explain(images[-1])[0][0][:2] == ("/photos/7.png", "d")
+    model.forget("a", images=["/photos/7.png"])
+    clean = create(tmp_path / "clean", **small).learn(images[4:7], ["c", "c", "d"])
+    assert_allclose(model.scores(images), clean.scores(images), atol=1e-3)
 
 
 def test_a_model_loads_and_scores_in_inference_mode(model, queries):
@@ -205,6 +218,11 @@ def test_a_manifest_that_does_not_fit_is_refused(change, words, model, refusal, 
     line = refusal("predict", model, pictures)
     assert "model.json" in line
     assert words in line
+
+
+def test_a_calibration_that_cannot_be_used_is_refused(model, refusal, pictures):
+    edit_manifest(model, lambda manifest: manifest["calibration"]["HC-SOINN-W+STAR"].update(temperature=0))
+    assert "damaged (calibration" in refusal("predict", model, pictures)
 
 
 def test_a_class_is_renamed_in_the_manifest(model, queries):

@@ -47,16 +47,16 @@ class UserHead(PerSpaceHead[Any]):
     def follow(self, ids: np.ndarray) -> None:
         for space, (before, versions) in self.before.items():
             if versions != self._versions(space):
-                after, labels = self._embed(ids, space), self.labels(ids) - self._classes(space).start
+                after, labels = self._embed(ids, space), self._counted(self.labels(ids), space)
                 self._call(self.classifiers[space].transport, before, after, labels)
         self.before = {}
 
     def fit(self, space: range, features: Tensor, labels: Tensor) -> None:
-        self._call(self.classifiers[space].partial_fit, features, labels - self._classes(space).start)
+        self._call(self.classifiers[space].partial_fit, features, self._counted(labels, space))
 
     def space_scores(self, space: range, features: Tensor) -> Tensor:
         scores = torch.as_tensor(self._call(self.classifiers[space].class_scores, in_space(features, space)))
-        expected = [features.shape[0], len(self._classes(space))]
+        expected = [features.shape[0], len(set(self._classes(space)) - self.shared.forgotten)]
         if list(scores.shape) != expected:
             raise UserError(f"{self.spec.type}: class_scores gave the shape {list(scores.shape)}, and not {expected}")
         if not torch.compiler.is_exporting() and scores.isnan().any():
@@ -81,6 +81,12 @@ class UserHead(PerSpaceHead[Any]):
         with torch.enable_grad(), torch.random.fork_rng(devices=[device] if device.type == "cuda" else []):
             torch.manual_seed(self.source.seed * 100_003 + (len(self.source.tasks) if task is None else task))
             return method(*(tensor.clone() for tensor in tensors))
+
+    def _counted(self, labels: Tensor, space: range) -> Tensor:
+        """From the space's first class, and without the classes that a saved model has forgotten."""
+        start = self._classes(space).start
+        gaps = labels.new_tensor(sorted(label for label in self.shared.forgotten if label >= start))
+        return labels - start - torch.searchsorted(gaps, labels)
 
     def _classes(self, space: range) -> range:
         own = [classes for task, classes in enumerate(self.source.tasks) if self.source.space(task) == space]

@@ -70,10 +70,9 @@ class Edit:
         state, first = self.state, len(self.state.names)
         if (labels == FORGOTTEN).all():
             raise UserError(f"{state.folder} would be left with no class; to be rid of the model, delete the folder")
+        state.shared.forgotten = forgotten = set(range(first)) - set(labels.tolist())
         self.relearn(np.where(labels < first, labels, FORGOTTEN))
-        left = set(self.index.labels.tolist())
-        state.names = [name if label in left else None for label, name in enumerate(state.names)]
-        state.shared.forgotten = set(range(first)) - left
+        state.names = [None if label in forgotten else name for label, name in enumerate(state.names)]
         if names:
             self.index.labels[:] = labels
             state.names += names

@@ -153,5 +153,6 @@ def _fingerprints(images: list[ImageSource]) -> list[bytes]:
 
 def _log_ambiguous(contents: Iterable[list[Example]]) -> None:
     by_label = (list(dict(copies).values()) for copies in contents)
-    if notices := [f"{image_name(each[1])} is a copy of {image_name(each[0])}" for each in by_label if len(each) > 1]:
-        log.warning(f"{first_few(notices, separator='; ')}. Such an image is learned in both classes.")
+    if ambiguous := [images for images in by_label if len(images) > 1]:
+        first, second = map(image_name, ambiguous[0][:2])
+        log.warning(f"Images that are learned in two classes: {len(ambiguous)}. {second} is a copy of {first}")

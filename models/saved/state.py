@@ -220,7 +220,8 @@ class ModelState:
         return parts
 
     def _write_albums(self, images: Split, albums: dict[str, list[int]]) -> dict[str, str]:
-        parts, pixels = {}, {}
+        parts: dict[str, str] = {}
+        pixels: dict[int, np.ndarray] = {}
         for name, ids in albums.items():
             if self.manifest and ids == self._albums.get(name):
                 parts[name] = self.manifest.parts[name]

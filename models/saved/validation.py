@@ -55,7 +55,7 @@ def _calibrate(state: ModelState, head: str) -> Calibration | None:
     if not (classes := _usable_classes(state, head)):
         return None
     splittable = [ids for ids in classes if len(ids) > 1]
-    count = max(1, np.searchsorted(np.cumsum([*map(len, splittable)]), SAMPLED_IMAGES, side="right"))
+    count = max(1, int(np.searchsorted(np.cumsum([*map(len, splittable)]), SAMPLED_IMAGES, side="right")))
     ids, folds = _folds(state, splittable[:count])
 
     expected = max(1, min(len(ids), HELD_OUT), len(ids) // FOLDS)

@@ -82,7 +82,7 @@ class Embeddings:
             cosines = np.hstack([cosines, units @ block.features.reshape(len(block.ids), -1).T / block.lengths])
             ids = np.hstack([ids, np.broadcast_to(block.ids, (len(queries), len(block.ids)))])
             best = np.argpartition(-cosines, min(count, cosines.shape[1]) - 1, axis=1)[:, :count]
-            ids, cosines = (np.take_along_axis(values, best, axis=1) for values in (ids, cosines))
+            ids, cosines = np.take_along_axis(ids, best, axis=1), np.take_along_axis(cosines, best, axis=1)
         order = np.lexsort((ids, -cosines), axis=1)
         return np.take_along_axis(ids, order, axis=1), np.take_along_axis(cosines, order, axis=1)
 
