@@ -53,6 +53,10 @@ class Learner(base.Learner):
         for earlier, later in combinations(range(len(self.tasks)), 2):
             self._synthesise(earlier, later)
 
+    def forget(self, labels: Tensor) -> None:
+        """Undo `remember` for these classes, when a saved model is corrected."""
+        self.prototypes[labels], self.counts[labels] = 0, 0
+
     def _synthesise(self, i: int, j: int) -> None:
         """P[c, j] = Σ_d softmax_d(cos(P[c, i], P[d, i])) P[d, j], for c of task i, and donors d from task j on."""
         old = self.prototypes[self.tasks[i].start : self.tasks[i].stop]

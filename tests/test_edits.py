@@ -26,7 +26,6 @@ from tests.helpers import ALL_HEADS, ON_SIX_BLOCKS, ROOT, as_options, contents, 
 from tests.processes import start, starve, status_of
 
 NAMES = [f"class-{label:03}" for label in range(6)]
-NOT_YET = ["foster"]
 MANY_HEADS = {"heads": ["FC", "NCM", "HC-SOINN", "HC-SOINN+STAR", "Fusion", "HC-SOINN-W", "HC-SOINN-W+STAR", "KNN"]}
 
 
@@ -142,7 +141,7 @@ def test_a_forgotten_name_can_be_learned_again_and_every_folder_renamed(make, ph
     assert_same(model.learn(photos), make("clean").learn(photos), queries)
 
 
-@pytest.mark.parametrize("name", [name for name in method_names() if not name.endswith(("_hcsoinn", *NOT_YET))])
+@pytest.mark.parametrize("name", [name for name in method_names() if not name.endswith("_hcsoinn")])
 def test_every_method_forgets_a_class_and_goes_on(name, make, pictures, queries, tmp_path):
     keys = {"model_name": name, "max_epochs": 1, "keep_images": True} | ALL_HEADS | ON_SIX_BLOCKS.get(name, {})
     model, before = make(**keys), {}
@@ -163,6 +162,13 @@ def test_every_method_forgets_a_class_and_goes_on(name, make, pictures, queries,
         model.head = head
         assert np.isfinite(model.scores(queries)).all(axis=0).tolist() == [True] * 4, head
     assert_allclose(load("m").predict_proba(queries).sum(axis=1), 1, atol=1e-5)
+
+
+def test_the_prototypes_of_ease_lose_what_is_forgotten(make, photos):
+    model = make(model_name="ease", max_epochs=1).learn(photos).forget(NAMES[1], images=photos / "class-000/0.png")
+    prototypes = load("m")._state.learner.prototypes.flatten(1)
+    assert_allclose(prototypes[0], model.embed(photos.glob("class-000/[1-5].png")).mean(axis=0), atol=1e-5)
+    assert not prototypes[1].any()
 
 
 def test_a_users_head_sees_no_gap_where_a_class_was(make, photos, queries):
