@@ -8,7 +8,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 __path__ = [os.path.dirname(os.path.abspath(__file__))]
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = ["HCSOINN", "STAR", "UserError", "create", "load"]
 
 if TYPE_CHECKING:

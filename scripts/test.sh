@@ -7,4 +7,5 @@ cd "$root"
 ruff check .
 ruff format --check .
 scripts/typecheck.sh
-OMP_NUM_THREADS=1 pytest "$@"  # the networks are tiny, and threads that share a core wait on each other
+# The networks are tiny, so the cores are better spent on files side by side than on threads.
+OMP_NUM_THREADS=1 pytest --numprocesses auto --maxprocesses 4 --dist loadfile "$@"

@@ -204,6 +204,16 @@ class Model(Predictor):
                     state.save_manifest(calibration=state.manifest.calibration | {head: found})
         return self
 
+    def save(self, folder: str | os.PathLike) -> None:
+        """Write a copy to a new or empty folder, as a backup. The model's own folder is always up to date."""
+        with self._changing:
+            manifest = self._learned().manifest
+            assert manifest
+            if Path(folder).resolve() == self.folder.resolve():
+                model_folder.check_unchanged(self.folder, manifest)
+            else:
+                model_folder.copy(self.folder, manifest, Path(folder))
+
     def reload(self) -> bool:
         """Take up what another process has saved since, and say whether there was anything."""
         with self._changing:

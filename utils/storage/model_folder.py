@@ -9,6 +9,7 @@ parts with neither file are a model that has lost its manifest, and are kept.
 
 import json
 import re
+import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -135,6 +136,25 @@ def saving(folder: Path, previous: Manifest | None) -> Iterator[None]:
         yield
     finally:
         _tidy(folder)
+
+
+def copy(source: Path, manifest: Manifest, target: Path) -> None:
+    """Copy a model to a new or empty folder, if the source still holds it. The source is only read."""
+    check_unchanged(source, manifest)
+    if holds_model(target):
+        raise UserError(f"{target} holds a model already; choose a new or empty folder")
+    check_vacant(target)
+    with claimed(target):
+        check_unchanged(target, None)
+        with saving(target):
+            try:
+                for name in manifest.parts.values():
+                    with (source / name).open("rb") as part, replacing(target / name) as file:
+                        shutil.copyfileobj(part, file)
+            except FileNotFoundError:
+                check_unchanged(source, manifest)  # another process may have replaced that part
+                raise
+            write_manifest(target, manifest)
 
 
 def write_manifest(folder: Path, manifest: Manifest) -> Manifest:
