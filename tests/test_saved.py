@@ -139,8 +139,18 @@ def test_a_model_that_has_lost_its_manifest_keeps_its_parts(model, small, refusa
     assert contents(model) == before
 
 
-def test_a_loaded_model_has_no_save(model):
-    assert not hasattr(load(model), "save")
+def test_save_writes_a_backup_and_never_the_live_folder(model, learn, pictures, tmp_path):
+    loaded, before = load(model), contents(model)
+    loaded.save("backup")
+    assert contents(tmp_path / "backup") == contents(model) == before
+    with pytest.raises(UserError, match="holds a model already"):
+        loaded.save("backup")
+    learn(model, pictures)
+    newer = contents(model)
+    for target in ("stale", model):
+        with pytest.raises(UserError, match="another process"):
+            loaded.save(target)
+    assert contents(model) == newer and not (tmp_path / "stale").exists()
 
 
 @pytest.mark.parametrize("max_bytes", [100, 20_000])

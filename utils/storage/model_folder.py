@@ -144,17 +144,15 @@ def copy(source: Path, manifest: Manifest, target: Path) -> None:
     if holds_model(target):
         raise UserError(f"{target} holds a model already; choose a new or empty folder")
     check_vacant(target)
-    with claimed(target):
-        check_unchanged(target, None)
-        with saving(target):
-            try:
-                for name in manifest.parts.values():
-                    with (source / name).open("rb") as part, replacing(target / name) as file:
-                        shutil.copyfileobj(part, file)
-            except FileNotFoundError:
-                check_unchanged(source, manifest)  # another process may have replaced that part
-                raise
-            write_manifest(target, manifest)
+    with claimed(target), saving(target, None):
+        try:
+            for name in manifest.parts.values():
+                with (source / name).open("rb") as part, replacing(target / name) as file:
+                    shutil.copyfileobj(part, file)
+        except FileNotFoundError:
+            check_unchanged(source, manifest)  # another process may have replaced that part
+            raise
+        write_manifest(target, manifest)
 
 
 def write_manifest(folder: Path, manifest: Manifest) -> Manifest:
