@@ -327,3 +327,45 @@ def test_threads_get_the_old_answers_or_the_new_while_one_edits(make, photos, qu
     assert {scores.shape[1] for scores in answers} == {2, 3}
     for scores in answers:
         assert_allclose(scores, whole[scores.shape[1]], atol=1e-5)
+
+
+def test_a_stream_may_refill_one_buffer(make, queries):
+    frames = [np.array(Image.open(path)) for path in queries]
+
+    def camera():
+        buffer = np.empty_like(frames[0])
+        for frame in frames:
+            buffer[:] = frame
+            yield buffer
+
+    labels = [path.parent.name for path in queries]
+    model = make().learn(camera(), labels)
+    assert_same(model, make("clean").learn(frames, labels), queries)
+    assert_array_equal(model.scores(camera()), model.scores(frames))
+
+
+def test_forget_finds_every_form_of_a_photo_and_no_empty_path(make, photos):
+    model, (edited, opened) = make().learn(photos), sorted(photos.glob("class-000/*"))[:2]
+    Image.open(edited).rotate(90).save(edited)
+    assert model.learn(photos).info()["images"] == 19
+    with pytest.raises(UserError, match="empty path"):
+        model.forget(images="")
+    assert model.forget(classes=None, images=[edited, Image.open(opened)]).info()["images"] == 16
+
+
+def test_a_copy_counts_once_whenever_it_comes(make, photos, queries):
+    model = make().learn(photos)
+    shutil.copy(photos / "class-000/0.png", photos / "class-000/copy.png")
+    assert_same(model.learn(photos), make("clean").learn(photos), queries)
+
+
+def test_a_stale_model_does_not_say_that_it_knows_what_is_gone(make, photos, monkeypatch):
+    stale = make().learn(photos)
+    other = load("m")
+    monkeypatch.chdir(photos)
+    other.forget(NAMES[0])
+    with pytest.raises(UserError, match="another process"):
+        stale.learn(photos)
+    for labels in (3.5, b"ab"):
+        with pytest.raises(UserError, match="named by text"):
+            other.learn(sorted(photos.glob("class-001/*"))[:2], labels)

@@ -13,7 +13,7 @@ import pytest
 import torch
 from numpy.testing import assert_allclose, assert_array_equal
 
-from hcsoinn import create, load
+from hcsoinn import UserError, create, load
 from hcsoinn.models.engine.registry import method_names
 from hcsoinn.models.saved import learning
 from hcsoinn.models.saved.keys import Request

@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from hcsoinn.models.saved.predictor import as_collection
 from hcsoinn.utils.data.class_names import match_names
 from hcsoinn.utils.data.folders import Search
 from hcsoinn.utils.data.images import (
@@ -18,7 +19,6 @@ from hcsoinn.utils.data.images import (
     fingerprint,
     image_name,
     in_threads,
-    is_one_image,
     reusable,
 )
 from hcsoinn.utils.data.labelled import read_labelled
@@ -44,9 +44,10 @@ def as_examples(images: Any, labels: Any, known: list[str]) -> tuple[list[ImageS
         if not isinstance(images, str | os.PathLike):
             raise UserError("learn takes images with their labels, or the path of a folder or a label file")
         return read_examples(Path(images), known)
-    sources = [reusable(image) for image in ([images] if is_one_image(images) else images)]
+    sources = [reusable(image) for image in as_collection(images)]
     labels = labels.tolist() if hasattr(labels, "tolist") else labels
-    names = [as_name(labels)] * len(sources) if isinstance(labels, str | Integral) else [*map(as_name, labels)]
+    is_one_label = isinstance(labels, str | bytes) or not isinstance(labels, Iterable)
+    names = [as_name(labels)] * len(sources) if is_one_label else [*map(as_name, labels)]
     if len(names) != len(sources) or not sources:
         raise UserError(f"learn needs images, with one label for each; got {len(sources)} and {len(names)} labels")
     matches = match_names(names, known, "labels")
@@ -77,9 +78,10 @@ class Lesson:
         label_of = {name: label for label, name in enumerate(known) if name is not None}
         new_names = [name for name in dict.fromkeys(names) if name not in label_of]
         label_of |= {name: label for label, name in enumerate(new_names, start=len(known))}
-        given: dict[bytes, list[Example]] = defaultdict(list)  # the copies of each content
+        given: dict[bytes, list[Example]] = defaultdict(list)  # for each content, a copy in each class that has one
         for content, name, image in zip(_fingerprints(images), names, images, strict=True):
-            given[content].append((label_of[name], image))
+            if label_of[name] not in dict(given[content]):  # so that a copy counts once, whenever it comes
+                given[content].append((label_of[name], image))
         _log_ambiguous(given.values())
         learned = defaultdict(list)
         for id_ in index.ids.tolist():
@@ -127,9 +129,12 @@ def find_learned(index: SampleIndex, images: Iterable[Any], folder: Path) -> np.
 
     def find(image: Any) -> list[int]:
         if not (path := path_of(image)):
-            return by_content.get(fingerprint(image), [])
-        if os.path.isfile(path):
-            return by_content.get(fingerprint(path)) or by_name.get(path, [])
+            opened_from = getattr(image, "filename", "")  # a PIL image has other bytes than its file
+            return by_content.get(fingerprint(image)) or (find(opened_from) if opened_from else [])
+        if not os.fspath(image):  # as from an unset variable; it would stand for the whole working folder
+            raise UserError("forget was given an empty path, so nothing was forgotten")
+        if os.path.isfile(path):  # a file that was edited in place may have been learned twice
+            return by_content.get(fingerprint(path), []) + by_name.get(path, [])
         inside = os.path.join(path, "")
         ids = [id_ for name, own in by_name.items() if name in (image, path) or name.startswith(inside) for id_ in own]
         files = Search().images(path) if os.path.isdir(path) else ()

@@ -23,7 +23,6 @@ from hcsoinn.models.saved.keys import Request, needs_images
 from hcsoinn.models.saved.learning import Lesson, as_examples, as_name, find_learned
 from hcsoinn.models.saved.predictor import Images, Neighbour, Network, Predictor, as_collection
 from hcsoinn.models.saved.state import ModelState
-from hcsoinn.models.task import Batch
 from hcsoinn.utils.calibration import Calibration
 from hcsoinn.utils.data.class_names import class_name, match_names
 from hcsoinn.utils.data.images import ImageSource
@@ -45,6 +44,7 @@ class TorchNetwork(Network):
         assert state.preprocessing, "only a model of feature files has none"
         self.state, self.head, self.classes, self.preprocessing = state, head, state.classes, state.preprocessing
         self.batch_size = state.learner.embed_batch_size or BATCH_SIZE[state.machine.device.type]
+        self._has_warned = False
         self.width = len(state.learner.segments) * state.learner.backbone.width
 
     @torch.no_grad()
@@ -54,9 +54,7 @@ class TorchNetwork(Network):
 
     def features(self, pixels: torch.Tensor) -> torch.Tensor:
         """From 8-bit pixels on the device to [n, all segments, width]. An export traces this."""
-        learner, images = self.state.learner, self.preprocessing.scaler(pixels.device)(pixels)
-        unknown = torch.full(images.shape[:1], -1, device=images.device)
-        return learner.embed(Batch(images, unknown, learner.backbone), learner.segments)
+        return self.state.features(pixels)
 
     def calibration(self) -> Calibration:
         if (found := validation.calibration(self.state, self.head)) is None:
@@ -67,6 +65,12 @@ class TorchNetwork(Network):
         state, index = self.state, self.state.index
         if not len(state.embeddings):
             raise needs_photos(state, "naming the nearest images needs their embeddings")
+        if not state.is_complete and not self._has_warned:
+            self._has_warned = True
+            share = f"{len(state.embeddings):,} of the {len(index.ids):,} learned photos"
+            log.warning(
+                f"Only {share} have embeddings, so only those can be named; to add the others, learn them again"
+            )
         ids, cosines = state.embeddings.nearest(embeddings, count)
         return [
             [Neighbour(index.name(id_), str(state.names[index.labels[id_]]), cosine) for id_, cosine in pairs]
@@ -143,6 +147,7 @@ class Model(Predictor):
             lesson = Lesson.plan(state.index, state.names, images, names)
             supplied = np.count_nonzero(~state.embeddings.holds(np.array(list(lesson.photos)))) - lesson.added
             if not (lesson.added or lesson.moved or lesson.found or supplied):
+                model_folder.check_unchanged(self.folder, self._state.manifest)
                 log.info(f"Nothing to learn: {self.folder} knows every one of these images")
                 return self
             self._warn_of(lesson, state)
@@ -154,7 +159,7 @@ class Model(Predictor):
         self._log_saved(f" ({len(lesson.names)} new)", f" ({lesson.added} new)")
         return self
 
-    def forget(self, classes: str | Iterable[str] = (), images: Images = ()) -> Self:
+    def forget(self, classes: str | Iterable[str] | None = None, images: Images | None = None) -> Self:
         """Remove whole classes, single images, or both. A class goes with its last image.
 
         An image is found by its content, or by the path that it was learned from. A folder stands for all in it.
@@ -162,6 +167,7 @@ class Model(Predictor):
         with self._changing:
             self._learned()
             state = self._copy()
+            classes, images = () if classes is None else classes, () if images is None else images
             gone = [self._label(name) for name in (classes if _is_collection(classes) else [classes])]
             ids = find_learned(state.index, as_collection(images), self.folder)
             if not gone and not len(ids):

@@ -29,7 +29,7 @@ def create(
     from hcsoinn.models.saved.model import Model
     from hcsoinn.utils.machine import Machine
 
-    return Model.new(Path(folder), request, settings, Machine.choose(settings.device))
+    return Model.new(Path(folder).absolute(), request, settings, Machine.choose(settings.device))
 
 
 def load(
@@ -42,7 +42,7 @@ def load(
 
     `head` chooses among the model's heads. `changes` may give `backbone_weights` and `precision` for this machine.
     """
-    if not is_onnx(path := Path(folder)):
+    if not is_onnx(path := Path(folder).absolute()):  # the program may change its working folder
         return load_folder(path, head, device, changes or {})
     if changes or str(device or "cpu") != "cpu":
         raise UserError(f"{path} runs on the CPU as it was exported, so it takes no other device and no settings")

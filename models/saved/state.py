@@ -21,6 +21,7 @@ from hcsoinn.models.engine.pipeline import Pipeline
 from hcsoinn.models.engine.settings import Settings
 from hcsoinn.models.engine.source import Queries
 from hcsoinn.models.heads.base import Shared
+from hcsoinn.models.task import Batch
 from hcsoinn.utils.calibration import Calibration
 from hcsoinn.utils.data.dataset import Split
 from hcsoinn.utils.data.embeddings import Embeddings
@@ -105,6 +106,13 @@ class ModelState:
 
     def embedder(self, split: Split) -> RunEmbedder:
         return RunEmbedder(self.learner, Loader(split, self.preprocessing, self.machine))
+
+    def features(self, pixels: Tensor) -> Tensor:
+        """From 8-bit test views on the device to [n, all segments, width]."""
+        assert self.preprocessing
+        images = self.preprocessing.scaler(pixels.device)(pixels)
+        unknown = torch.full(images.shape[:1], -1, device=images.device)
+        return self.learner.embed(Batch(images, unknown, self.learner.backbone), self.learner.segments)
 
     def queries(self, features: Tensor) -> Queries:
         """For features [n, all segments, width]. The learner's own classifiers still have the forgotten classes."""

@@ -20,6 +20,7 @@ from hcsoinn.utils.topology.temperature import fit_temperature
 SAMPLED_IMAGES = 25_000  # in the classes that give up images
 HELD_OUT = 4_000  # images; no further fold is begun once there are as many
 FITTED_SCORES = 2_000_000  # of held-out images, times classes
+FEW_HELD_OUT = 50  # with fewer images, the threshold also rests on what a stranger scores
 CHUNK = 1024  # images that are scored at a time
 
 
@@ -69,7 +70,21 @@ def _calibrate(state: ModelState, head: str) -> Calibration | None:
     # Photos of another day score lower against every class. That hardly changes the odds between two classes, but the
     # top score falls, so its percentiles come from the harder folds.
     tops = [scores.max(axis=1) for *_, scores in _held_out_scores(state, head, ids, folds.apart, HELD_OUT)]
-    return Calibration.of(temperature, np.concatenate([[], *tops]), *_typical_scores(state, head, classes))
+    held_out, (stranger, learned) = np.concatenate([[], *tops]), _typical_scores(state, head, classes)
+    if len(held_out) < FEW_HELD_OUT and state.preprocessing:
+        # The classes may themselves be nearly blank, so blank frames count only halfway up to a learned image.
+        stranger = float(np.clip(_blank_score(state, head), stranger, max(stranger, (stranger + learned) / 2)))
+    return Calibration.of(temperature, held_out, stranger, learned)
+
+
+@torch.no_grad()
+def _blank_score(state: ModelState, head: str) -> float:
+    """The top score of a black, a grey, a white or a noisy frame."""
+    assert state.preprocessing
+    shape = (3, state.preprocessing.size, state.preprocessing.size)
+    frames = [*(np.full(shape, level) for level in (0, 128, 255)), np.random.RandomState(0).randint(256, size=shape)]
+    features = state.features(torch.from_numpy(np.array(frames, dtype=np.uint8)).to(state.machine.device))
+    return float(state.scores(features, head).max())
 
 
 def _typical_scores(state: ModelState, head: str, classes: list[np.ndarray]) -> tuple[float, float]:

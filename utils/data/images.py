@@ -81,10 +81,17 @@ def fingerprint(source: ImageSource) -> bytes:
 
 
 def reusable(source: ImageSource) -> ImageSource:
-    """The same image in a form that can be read twice, and by several threads, which an open file cannot."""
+    """The image as it is now, in a form that can be read twice and by several threads.
+
+    What is in memory is copied, as a camera loop refills one buffer and a file of many frames moves one image.
+    """
     try:
         if isinstance(source, Image.Image):
-            source.load()
+            return source.copy()
+        if _is_array(source):
+            return source.copy() if isinstance(source, np.ndarray) else source.detach().clone()
+        if isinstance(source, bytearray | memoryview):
+            return bytes(source)
         return _read(source) if hasattr(source, "read") else source
     except Exception as error:
         raise _unreadable(source, error) from None
