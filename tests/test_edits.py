@@ -216,7 +216,7 @@ def test_a_model_of_format_1_is_renamed_and_says_what_it_lacks(cli, refusal, sma
     assert Path("out.csv").read_text().splitlines()[1].endswith(",,")
     assert json.loads(cli("info", "m", "--json", weights)[1])["cross_validation"] is None
     for command in (("forget", "m", NAMES[0]), ("predict", "m", queries[0], "--explain")):
-        assert "learn m PHOTOS" in refusal(*command, weights)
+        assert f"learn {Path.cwd() / 'm'} PHOTOS" in refusal(*command, weights)
     before = load("m", changes=small).scores(queries)
     assert cli("rename", "m", NAMES[3], "three", weights)[0] == 0
     assert json.loads(Path("m/model.json").read_text())["format"] == 2
@@ -231,7 +231,7 @@ def test_a_model_without_embeddings_is_edited_once_it_has_the_photos(make, photo
     shutil.rmtree(photos / NAMES[0])
     clean = make("clean").learn(photos)
     assert_same(model, clean, queries, atol=1e-3)
-    with pytest.raises(UserError, match="learn m PHOTOS"):
+    with pytest.raises(UserError, match=r"learn \S+m PHOTOS"):
         model.predict_proba(queries)
     assert_allclose(model.learn(photos).predict_proba(queries), clean.predict_proba(queries), atol=1e-3)
 

@@ -68,9 +68,7 @@ class TorchNetwork(Network):
         if not state.is_complete and not self._has_warned:
             self._has_warned = True
             share = f"{len(state.embeddings):,} of the {len(index.ids):,} learned photos"
-            log.warning(
-                f"Only {share} have embeddings, so only those can be named; to add the others, learn them again"
-            )
+            log.warning(f"Only {share} have embeddings, so only those are named; learn the others again to add them")
         ids, cosines = state.embeddings.nearest(embeddings, count)
         return [
             [Neighbour(index.name(id_), str(state.names[index.labels[id_]]), cosine) for id_, cosine in pairs]
