@@ -62,7 +62,7 @@ def as_name(label: Any) -> str:
 
 
 @dataclass
-class Lesson:
+class LabelUpdate:
     """Images are known by their content. Each that a call names ends up in the classes that the call gives it."""
 
     labels: np.ndarray  # of every id, as they are to be
@@ -73,7 +73,9 @@ class Lesson:
     found: int = 0  # known images that were no longer where the model had noted them
 
     @classmethod
-    def plan(cls, index: SampleIndex, known: list[str | None], images: list[ImageSource], names: list[str]) -> Lesson:
+    def plan(
+        cls, index: SampleIndex, known: list[str | None], images: list[ImageSource], names: list[str]
+    ) -> LabelUpdate:
         """Enter the new images in the index, as not learned yet."""
         label_of = {name: label for label, name in enumerate(known) if name is not None}
         new_names = [name for name in dict.fromkeys(names) if name not in label_of]
@@ -88,16 +90,16 @@ class Lesson:
             if index.fingerprints[id_] in given:
                 learned[index.fingerprints[id_]].append(id_)
 
-        lesson, new = cls(index.labels.copy(), {}, new_names), []
+        update, new = cls(index.labels.copy(), {}, new_names), []
         for content, copies in given.items():
-            new += [(content, *copy) for copy in lesson._place(index, learned[content], copies)]
+            new += [(content, *copy) for copy in update._place(index, learned[content], copies)]
         if new:
             contents, labels, sources = zip(*new, strict=True)
             check_images(sources)
-            lesson.photos |= dict(enumerate(sources, start=len(index)))
-            lesson.labels, lesson.added = np.concatenate([lesson.labels, labels]), len(new)
+            update.photos |= dict(enumerate(sources, start=len(index)))
+            update.labels, update.added = np.concatenate([update.labels, labels]), len(new)
             index.add(contents, np.full(len(new), FORGOTTEN), sources)
-        return lesson
+        return update
 
     def _place(self, index: SampleIndex, ids: list[int], copies: list[Example]) -> list[Example]:
         """Match the learned ids of one content with the call's copies of it, and return the copies that are new."""
@@ -144,7 +146,7 @@ def find_learned(index: SampleIndex, images: Iterable[Any], folder: Path) -> np.
     if strangers := [image_name(image) for image, ids in found if not ids]:
         raise UserError(f"{folder} has not learned {first_few(strangers)}, so nothing was forgotten")
     # Copies go with an image, in whatever class they are.
-    ids = [twin for _, own in found for id_ in own for twin in by_content[index.fingerprints[id_]]]
+    ids = [duplicate for _, own in found for id_ in own for duplicate in by_content[index.fingerprints[id_]]]
     return np.unique(np.array(ids, dtype=np.int64))
 
 

@@ -20,7 +20,7 @@ from hcsoinn.models.saved import validation
 from hcsoinn.models.saved.editing import Edit, needs_photos
 from hcsoinn.models.saved.info import describe
 from hcsoinn.models.saved.keys import Request, needs_images
-from hcsoinn.models.saved.learning import Lesson, as_examples, as_name, find_learned
+from hcsoinn.models.saved.learning import LabelUpdate, as_examples, as_name, find_learned
 from hcsoinn.models.saved.predictor import Images, Neighbour, Network, Predictor, as_collection
 from hcsoinn.models.saved.state import ModelState
 from hcsoinn.utils.calibration import Calibration
@@ -142,19 +142,19 @@ class Model(Predictor):
         with self._changing:
             images, names = as_examples(images, labels, self.classes)
             state = self._copy()
-            lesson = Lesson.plan(state.index, state.names, images, names)
-            supplied = np.count_nonzero(~state.embeddings.holds(np.array(list(lesson.photos)))) - lesson.added
-            if not (lesson.added or lesson.moved or lesson.found or supplied):
+            update = LabelUpdate.plan(state.index, state.names, images, names)
+            supplied = np.count_nonzero(~state.embeddings.holds(np.array(list(update.photos)))) - update.added
+            if not (update.added or update.moved or update.found or supplied):
                 model_folder.check_unchanged(self.folder, self._state.manifest)
                 log.info(f"Nothing to learn: {self.folder} knows every one of these images")
                 return self
-            self._warn_of(lesson, state)
-            self._edit(state, lesson.labels, lesson.photos, lesson.names)
-        if lesson.moved:
-            log.info(f"Images that have moved to another class: {lesson.moved}")
+            self._warn_of(update, state)
+            self._edit(state, update.labels, update.photos, update.names)
+        if update.moved:
+            log.info(f"Images that have moved to another class: {update.moved}")
         if supplied:
             log.info(f"Known images whose embeddings are kept from now on: {supplied}")
-        self._log_saved(f" ({len(lesson.names)} new)", f" ({lesson.added} new)")
+        self._log_saved(f" ({len(update.names)} new)", f" ({update.added} new)")
         return self
 
     def forget(self, classes: str | Iterable[str] | None = None, images: Images | None = None) -> Self:
@@ -289,11 +289,11 @@ class Model(Predictor):
             state.save_manifest(classes=state.classes, run=None)
             self._state = state
 
-    def _warn_of(self, lesson: Lesson, state: ModelState) -> None:
+    def _warn_of(self, update: LabelUpdate, state: ModelState) -> None:
         learner = state.learner
-        if len(lesson.names) == 1 and isinstance(learner.settings, TrainingSettings) and not learner.stored_images():
+        if len(update.names) == 1 and isinstance(learner.settings, TrainingSettings) and not learner.stored_images():
             log.warning("A method trains by telling a call's new classes apart, and this call has only one.")
-        gains = (lesson.labels != state.index.labels) & np.isin(lesson.labels, state.labels)
+        gains = (update.labels != state.index.labels) & np.isin(update.labels, state.labels)
         if gains.any() and self.head == learner.settings.own_head and not learner.remembers:
             log.warning(
                 f"{self.head} learns only by training, so more images of known classes change only other heads."

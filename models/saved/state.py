@@ -26,7 +26,7 @@ from hcsoinn.utils.calibration import Calibration
 from hcsoinn.utils.data.dataset import Split
 from hcsoinn.utils.data.embeddings import Embeddings
 from hcsoinn.utils.data.loader import Loader
-from hcsoinn.utils.data.sample_index import SampleIndex, album
+from hcsoinn.utils.data.sample_index import SampleIndex, image_shard
 from hcsoinn.utils.errors import UserError, first_line
 from hcsoinn.utils.machine import Machine
 from hcsoinn.utils.report.log import log
@@ -72,7 +72,7 @@ class ModelState:
         self.manifest: model_folder.Manifest | None = None  # as last read or written
         self.calibrations: dict[str, Calibration | None] = {}  # by head, as far as they have been fitted
         self.calibrating = threading.Lock()
-        self._albums: dict[str, list[int]] = {}  # the ids in each saved part of stored images
+        self._image_shards: dict[str, list[int]] = {}  # the ids in each saved part of stored images
         self._network = self._version()  # the one that made the embeddings
 
     @property
@@ -137,21 +137,21 @@ class ModelState:
     def copy(self) -> Self:
         """One to change, while other threads go on asking this one. What never changes is not copied."""
         constants = [each for head in self.pipeline.heads.values() for each in head.constants()]
-        twin = copy.copy(self)
-        twin.pipeline = copy.deepcopy(self.pipeline, {id(each): each for each in (self.learner.backbone, *constants)})
-        twin.names, twin.index = self.names.copy(), self.index.copy()
-        twin.embeddings = Embeddings(self.embeddings.blocks.copy())
-        twin.calibrations, twin.calibrating = {}, threading.Lock()
-        return twin
+        clone = copy.copy(self)
+        clone.pipeline = copy.deepcopy(self.pipeline, {id(each): each for each in (self.learner.backbone, *constants)})
+        clone.names, clone.index = self.names.copy(), self.index.copy()
+        clone.embeddings = Embeddings(self.embeddings.blocks.copy())
+        clone.calibrations, clone.calibrating = {}, threading.Lock()
+        return clone
 
     def save(self, images: Split, run: dict[str, Any] | None = None) -> None:
         """Replace the model in the folder, which the caller has claimed. `images` are those of the index."""
         learner, heads = self.learner, {name: head.state() for name, head in self.pipeline.heads.items()}
         states = {"learner": self.pipeline.source.state(), "heads": heads, "ledger": self.index.state()}
-        albums = self._plan_albums() if self.preprocessing else {}  # features are not stored: their run has them
+        shards = self._plan_image_shards() if self.preprocessing else {}  # features are not stored: their run has them
         with model_folder.saving(self.folder, self.manifest):
             parts = {name: write_part(self.folder, name, state) for name, state in states.items()}
-            parts |= self._write_embeddings() | self._write_albums(images, albums)
+            parts |= self._write_embeddings() | self._write_image_shards(images, shards)
             manifest = model_folder.Manifest(
                 classes=self.classes,
                 forgotten=sorted(self.shared.forgotten),
@@ -163,7 +163,7 @@ class ModelState:
                 parts=parts,
                 run=run,
             )
-            self.manifest, self._albums = model_folder.write_manifest(self.folder, manifest), albums
+            self.manifest, self._image_shards = model_folder.write_manifest(self.folder, manifest), shards
 
     def save_manifest(self, **fields: Any) -> None:
         """Change only `model.json`, in the folder that the caller has claimed."""
@@ -180,9 +180,9 @@ class ModelState:
         self.names = _names_by_label(manifest, saved.folder)
         self.shared.forgotten = set(manifest.forgotten)
         tasks = [range(*ends) for ends in pairwise(accumulate(manifest.task_sizes, initial=0))]
-        albums = {name: part for name, part in saved.parts.items() if name.startswith("images")}
+        shards = {name: part for name, part in saved.parts.items() if name.startswith("images")}
         try:
-            self.index = SampleIndex.restored(saved.parts["ledger"], albums.values())
+            self.index = SampleIndex.restored(saved.parts["ledger"], shards.values())
             if not np.array_equal(np.unique(self.index.labels[self.index.ids]), self.labels):
                 raise ValueError("it has learned other classes")
             self.pipeline.source.restore(tasks, saved.parts["learner"])
@@ -198,10 +198,10 @@ class ModelState:
             ) from None
         self.manifest, self.preprocessing, self._network = manifest, manifest.preprocessing, self._version()
         self.calibrations = dict(manifest.calibration)
-        self._albums = {name: sorted(map(int, part)) for name, part in albums.items()}
+        self._image_shards = {name: sorted(map(int, part)) for name, part in shards.items()}
 
     def log_stored_images(self) -> None:
-        if count := sum(map(len, self._albums.values())):
+        if count := sum(map(len, self._image_shards.values())):
             log.info(f"The model contains {count} of its training images: share it only where you would share those.")
 
     def _version(self) -> tuple[dict[int, int], Sequence[int]]:
@@ -227,26 +227,26 @@ class ModelState:
                 self.embeddings.restore(number, read_state(self.folder / parts[name]), parts[name])
         return parts
 
-    def _write_albums(self, images: Split, albums: dict[str, list[int]]) -> dict[str, str]:
+    def _write_image_shards(self, images: Split, shards: dict[str, list[int]]) -> dict[str, str]:
         parts: dict[str, str] = {}
         pixels: dict[int, np.ndarray] = {}
-        for name, ids in albums.items():
-            if self.manifest and ids == self._albums.get(name):
+        for name, ids in shards.items():
+            if self.manifest and ids == self._image_shards.get(name):
                 parts[name] = self.manifest.parts[name]
                 pixels |= {id_: self.index.pixels[id_] for id_ in ids}
             elif self.preprocessing:
-                parts[name] = write_part(self.folder, name, album(images, ids, self.preprocessing))
+                parts[name] = write_part(self.folder, name, image_shard(images, ids, self.preprocessing))
                 pixels |= {int(id_): as_array(image) for id_, image in read_state(self.folder / parts[name]).items()}
         self.index = replace(self.index, pixels=pixels)
         return parts
 
-    def _plan_albums(self) -> dict[str, list[int]]:
+    def _plan_image_shards(self) -> dict[str, list[int]]:
         """The stored images by the task of their class, so that a save writes only those of the tasks that changed."""
         ids, stops = sorted(self.pipeline.stored_images()), [classes.stop for classes in self.learner.tasks]
-        albums: dict[str, list[int]] = {}
+        shards: dict[str, list[int]] = {}
         for id_, task in zip(ids, np.searchsorted(stops, self.index.labels[ids], side="right"), strict=True):
-            albums.setdefault(f"images{task}", []).append(id_)
-        return albums
+            shards.setdefault(f"images{task}", []).append(id_)
+        return shards
 
 
 def _names_by_label(manifest: model_folder.Manifest, folder: Path) -> list[str | None]:

@@ -67,8 +67,8 @@ class SampleIndex:
         return {"fingerprints": rows, "labels": self.labels, "paths": paths}
 
     @classmethod
-    def restored(cls, state: State, albums: Iterable[State]) -> Self:
-        pixels = {int(id_): as_array(image) for album in albums for id_, image in album.items()}
+    def restored(cls, state: State, shards: Iterable[State]) -> Self:
+        pixels = {int(id_): as_array(image) for shard in shards for id_, image in shard.items()}
         fingerprints = as_array(state["fingerprints"]).view(f"V{FINGERPRINT_BYTES}").ravel().tolist()
         labels, paths = as_array(state["labels"]).astype(np.int64), [""] * len(fingerprints)
         if "paths" in state:  # format 1 has none
@@ -83,13 +83,13 @@ def path_of(image: object) -> str:
     return os.path.abspath(os.fsdecode(image)) if isinstance(image, str | os.PathLike) else ""
 
 
-def album(images: Split, ids: list[int], preprocessing: Preprocessing) -> State:
+def image_shard(images: Split, ids: list[int], preprocessing: Preprocessing) -> State:
     """Pixels by id."""
     return dict(zip(map(str, ids), _stored_pixels(images, ids, preprocessing), strict=True))
 
 
 def stored_bytes(images: Split, ids: list[int], preprocessing: Preprocessing | None) -> dict[int, int]:
-    """What each image takes in an album. Features are not stored."""
+    """What each image takes in a shard of images. Features are not stored."""
     if preprocessing is None:
         return dict.fromkeys(ids, 0)
     return {id_: pixels.nbytes for id_, pixels in zip(ids, _stored_pixels(images, ids, preprocessing), strict=True)}
