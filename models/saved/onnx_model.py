@@ -113,6 +113,7 @@ def _open_session(path: Path, content: bytes | None) -> Any:
     options = onnxruntime.SessionOptions()
     options.log_severity_level = 4  # its errors reach the user as our one line
     options.intra_op_num_threads = _thread_count()
+    options.enable_mem_pattern = False  # which would hold a second set of buffers, and gain no time
     options.add_session_config_entry("session.force_spinning_stop", "1")  # idle threads leave the cores to decoding
     try:
         return onnxruntime.InferenceSession(content or path, options, ["CPUExecutionProvider"], enable_fallback=False)
