@@ -38,7 +38,7 @@ def quantize(model: ir.Model) -> None:
             continue
         tape, x = ir.tape.Tape(), node.inputs[0]
         assert x is not None and weight is not None
-        if node.op_type == "Conv":  # integer convolutions are slower than float ones, so only the file shrinks
+        if node.op_type == "Conv":  # It is still computed in float32, so only the file shrinks.
             node.replace_input_with(1, _from_bytes(tape, *stored(weight, round_filters)))
         else:
             node.outputs[0].replace_all_uses_with(_integer_product(tape, x, *stored(weight, round_matrix)))

@@ -5,7 +5,6 @@ import os
 import subprocess
 import sys
 import tempfile
-import time
 from importlib.util import find_spec
 from pathlib import Path
 from typing import NamedTuple
@@ -45,8 +44,10 @@ print(time.perf_counter() - start)
 """
 # A child's peak memory starts from its parent's, so a small process stands between this one and the one measured.
 MEASURE = """
-import resource, subprocess, sys
+import resource, subprocess, sys, time
+start = time.perf_counter()
 subprocess.run([sys.executable, *sys.argv[1:]], check=True)
+print(time.perf_counter() - start)
 print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss * (1 if sys.platform == "darwin" else 1024))
 """
 
@@ -90,14 +91,13 @@ def shipping(bench: Bench) -> Table:
 
 def run(*argv: object) -> Usage:
     environment = os.environ | {"PYTHONPATH": str(MAIN.parent)}
-    start = time.perf_counter()
     done = subprocess.run(
         [sys.executable, "-S", "-c", MEASURE, *map(str, argv)], capture_output=True, text=True, env=environment
     )
     if done.returncode:
         raise RuntimeError(done.stderr)
-    *printed, peak = done.stdout.splitlines()
-    return Usage(time.perf_counter() - start, int(peak) / 1e6, printed)
+    *printed, seconds, peak = done.stdout.splitlines()
+    return Usage(float(seconds), int(peak) / 1e6, printed)
 
 
 def write_phone_photos(folder: Path, count: int) -> None:
