@@ -18,7 +18,7 @@ from hcsoinn.utils.data.catalogue import load_dataset
 from hcsoinn.utils.data.dataset import Dataset, Split
 from hcsoinn.utils.data.loader import Loader
 from hcsoinn.utils.data.names import PILOT_SETS
-from hcsoinn.utils.data.sample_index import album
+from hcsoinn.utils.data.sample_index import image_shard
 from hcsoinn.utils.data.tasks import arrange, class_order, split_classes
 from hcsoinn.utils.data.transforms import Preprocessing
 from hcsoinn.utils.errors import UserError
@@ -104,7 +104,7 @@ def test_each_crop_mode_is_timms_and_a_stored_image_keeps_its_view(mode, photo):
     preprocessing = Preprocessing.of_backbone(config)
     expected = timm.data.create_transform(**timm.data.resolve_data_config(pretrained_cfg=config))(photo)
     assert_close(seen(preprocessing, photo), expected)
-    (stored,) = album(Split(np.array(photo)[None], np.zeros(1), Image.fromarray), [0], preprocessing).values()
+    (stored,) = image_shard(Split(np.array(photo)[None], np.zeros(1), Image.fromarray), [0], preprocessing).values()
     assert stored.size < np.array(photo).size
     assert_close(seen(preprocessing, Image.fromarray(stored)), expected)
 

@@ -193,10 +193,10 @@ def test_a_reader_that_was_overtaken_gets_the_new_model(model, learn, pictures, 
 
 
 def test_a_save_rewrites_only_what_changed(model, learn, pictures):
-    (album,) = model.glob("images0-*")
-    written = album.stat().st_mtime_ns
+    (shard,) = model.glob("images0-*")
+    written = shard.stat().st_mtime_ns
     learn(model, pictures)
-    assert album.stat().st_mtime_ns == written
+    assert shard.stat().st_mtime_ns == written
 
 
 def test_a_damaged_or_missing_file_is_refused_by_name(model, refusal, pictures):
