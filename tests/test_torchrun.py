@@ -75,7 +75,7 @@ def test_semas_blocks_grew(shared):
 def test_a_run_that_one_process_began_is_finished_by_two_and_written_once(cli, cases, tmp_path):
     argv = ["--config", write_config(tmp_path / "c.json", cases["coda_prompt"]), "--output"]
     assert cli(*argv, tmp_path / "one")[0] == 0
-    stopped = processes.start(processes.killed, [*argv, tmp_path / "two"], tmp_path / "two", 2, "os.rename .model.json")
+    stopped = processes.start(processes.killed, [*argv, tmp_path / "two"], tmp_path / "two", 1, "os.rename .model.json")
     assert processes.status_of(stopped) < 0
 
     output = torchrun("main.py", *argv, tmp_path / "two", "--resume")
