@@ -134,7 +134,7 @@ def test_past_the_planned_tasks_the_pool_grows_by_the_same_share(tiny):
     roomy = Stream(tiny, "coda_prompt", **SMALL).learn(3)
     with patch("hcsoinn.models.engine.trial.split_classes", return_value=roomy.tasks[:1]):
         full = Stream(tiny, "coda_prompt", prompt_param=[2, 4, 0.0])
-    full.tasks = roomy.tasks
+    full.task_data = roomy.task_data
     assert (full.learn(3).learner.n_tasks, len(full.learner.pools[0].keys())) == (1, 6)
     assert_close(full.learned(), roomy.learned(), atol=0, rtol=0)
 
