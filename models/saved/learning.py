@@ -80,10 +80,9 @@ class LabelUpdate:
         label_of = {name: label for label, name in enumerate(known) if name is not None}
         new_names = [name for name in dict.fromkeys(names) if name not in label_of]
         label_of |= {name: label for label, name in enumerate(new_names, start=len(known))}
-        given: dict[bytes, list[Example]] = defaultdict(list)  # for each content, a copy in each class that has one
+        given: dict[bytes, list[Example]] = defaultdict(list)  # the copies of each content
         for content, name, image in zip(_fingerprints(images), names, images, strict=True):
-            if label_of[name] not in dict(given[content]):  # so that a copy counts once, whenever it comes
-                given[content].append((label_of[name], image))
+            given[content].append((label_of[name], image))
         _log_ambiguous(given.values())
         learned = defaultdict(list)
         for id_ in index.ids.tolist():

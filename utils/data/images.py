@@ -16,7 +16,7 @@ import numpy as np
 from PIL import ExifTags, Image, PngImagePlugin
 
 from hcsoinn.utils.data.depth import has_deep_colour, read_deep_colour, to_8_bits
-from hcsoinn.utils.errors import UserError, first_few, first_line
+from hcsoinn.utils.errors import UserError, first_few, first_line, one_line
 from hcsoinn.utils.report.log import progress
 
 if TYPE_CHECKING:
@@ -30,6 +30,7 @@ FINGERPRINT_BYTES = 16
 MAX_ASPECT = 32  # of a longer strip only the middle is read: enlarged to the network's height, it would fill the memory
 THREADS = min(8, os.cpu_count() or 1)  # Pillow decodes without holding the interpreter's lock
 RAW_SUFFIXES = (".dng", ".nef", ".nrw", ".cr2", ".cr3", ".arw", ".sr2", ".orf", ".raf", ".rw2", ".pef", ".srw", ".3fr")
+UNREADABLE = ": cannot be read as an image"
 RAW_ADVICE = "it is camera raw; export it as JPEG or TIFF"
 HEIC_BRANDS = (b"ftypheic", b"ftypheix", b"ftyphevc", b"ftypmif1", b"ftypmsf1")
 UPRIGHT = {  # by EXIF orientation
@@ -208,7 +209,7 @@ def _unreadable(source: object, error: Exception) -> UserError:
         cause = "it is empty, damaged, or in an unknown format"
     else:
         cause = getattr(error, "strerror", None) or first_line(error)
-    return UserError(f"{image_name(source)}: cannot be read as an image ({cause})")
+    return UserError(f"{image_name(source)}{UNREADABLE} ({cause})")
 
 
 def in_threads[A, B](work: Callable[[A], B], items: Sequence[A]) -> Iterator[B]:
@@ -227,7 +228,13 @@ def check_images(sources: Iterable[ImageSource]) -> None:
 
 def unreadable_images(faults: Sequence[UserError | str]) -> UserError:
     """One error for those of many images: the first few, and the count."""
-    return UserError(first_few(faults, separator="; "))
+    if len(faults) == 1:
+        return UserError(str(faults[0]))
+    # A long path and a long cause are each cut by themselves, so that the end of the path always shows.
+    parts = (str(fault).rpartition(UNREADABLE) for fault in faults)
+    return UserError(
+        first_few((one_line(name, 85) + words + one_line(cause, 65) for name, words, cause in parts), 3, "; ")
+    )
 
 
 def _fault(source: ImageSource) -> str | None:
